@@ -1,0 +1,1 @@
+"""The registry. Nothing here knows a particular patch, or imports vLLM or torch."""

@@ -1,0 +1,100 @@
+"""One enabled patch in one process, from armed to applied (or not)."""
+
+import sys
+from collections.abc import Collection
+
+import wrapt
+
+from vllm_patches.core import guards
+from vllm_patches.core.install import Conflict, install
+from vllm_patches.core.patch import NotNeeded, Patch, Status, Target, Undo, Unsupported
+
+
+class Application:
+    def __init__(self, patch: Patch) -> None:
+        self.patch = patch
+        self.waiting = list(patch.targets)
+        self.notes: dict[str, str] = {}
+        self._undo: list[Undo] = []
+        self._not_needed: list[str] = []
+        self._stopped: Status | None = None
+        self._guarded_for: tuple[str | None] | None = None
+        self._caveat = ""
+
+    def advance(self, just_imported: Collection[str] = ()) -> None:
+        """Change every target whose module is ready. Never raises: this runs inside vLLM's imports."""
+        if not self.waiting:
+            return
+        try:
+            version = guards.vllm_version()
+            if self._guarded_for != (version,):
+                self._guard(version)
+            # Picked one at a time, because changing a target can import a module and so re-enter here.
+            while target := next((t for t in self.waiting if _is_ready(t.module, just_imported)), None):
+                self.waiting.remove(target)
+                self._change(target, version, fresh=target.module in just_imported)
+        except Unsupported as error:
+            self._stopped = Status(self.patch.name, "unsupported", str(error))
+        except Conflict as error:
+            self._stopped = Status(self.patch.name, "failed", str(error))
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}; set {self.patch.toggle}=0 to go without it"
+            self._stopped = Status(self.patch.name, "failed", reason)
+        if self._stopped:
+            self.revert()
+
+    def revert(self) -> None:
+        self.waiting.clear()
+        while self._undo:
+            self._undo.pop()()
+
+    def status(self) -> Status:
+        if self._stopped:
+            return self._stopped
+        name = self.patch.name
+        if self._undo:
+            parts = [*self.notes.values(), *(f"not needed: {why}" for why in self._not_needed), self._caveat]
+            return Status(name, "applied", "; ".join(filter(None, parts)))
+        if self.waiting:
+            return Status(name, "pending", f"it applies when {self.waiting[0].module} is imported")
+        if self._not_needed:
+            return Status(name, "not_needed", "; ".join(self._not_needed))
+        return Status(name, "unsupported", f"this vLLM has none of its targets; {guards.UPGRADE}")
+
+    def _guard(self, version: str | None) -> None:
+        self._caveat = guards.check_patch(self.patch, version)
+        self._guarded_for = (version,)
+        for target in list(self.waiting):
+            if not guards.is_declared_for(target, version):
+                self.waiting.remove(target)
+            elif not guards.module_exists(target.module):
+                self.waiting.remove(target)
+                _absent(target, version)
+
+    def _change(self, target: Target, version: str | None, *, fresh: bool) -> None:
+        try:
+            parent, name, original = wrapt.resolve_path(sys.modules[target.module], target.attribute)
+        except AttributeError:
+            _absent(target, version)
+            return
+        try:
+            if target.check:
+                target.check(original)
+            guards.check_signature(target, original)
+            self._undo.append(install(self.patch.name, target, parent, name, original, fresh=fresh))
+        except NotNeeded as why:
+            if str(why) not in self._not_needed:
+                self._not_needed.append(str(why))
+
+
+def _absent(target: Target, version: str | None) -> None:
+    if not guards.may_be_absent(target, version):
+        raise Unsupported(f"{target} does not exist; {guards.UPGRADE}")
+
+
+def _is_ready(name: str, just_imported: Collection[str]) -> bool:
+    """A module is in `sys.modules` from its first line on, long before it has its attributes."""
+    module = sys.modules.get(name)
+    if module is None:
+        return False
+    return name in just_imported or not getattr(module.__spec__, "_initializing", False)
