@@ -11,6 +11,8 @@ from typing import Any
 
 from vllm_patches.core.patch import Patch, Target, Unsupported
 
+UPGRADE = "upgrade the patch, or use a vLLM release that it supports"
+
 
 def module_exists(name: str) -> bool:
     """Like `find_spec`, but without importing the parent packages."""
@@ -22,7 +24,7 @@ def module_exists(name: str) -> bool:
         if not path:
             return False
         spec = importlib.machinery.PathFinder.find_spec(part, path)
-        path = spec and list(spec.submodule_search_locations or ())
+        path = list(spec.submodule_search_locations or ()) if spec else None
     return path is not None
 
 
@@ -31,7 +33,7 @@ def _search_path(package: str) -> list[str] | None:
         module = sys.modules[package]
         return None if module is None else list(getattr(module, "__path__", ()))
     spec = importlib.util.find_spec(package)
-    return spec and list(spec.submodule_search_locations or ())
+    return list(spec.submodule_search_locations or ()) if spec else None
 
 
 def vllm_version() -> str | None:
@@ -93,10 +95,7 @@ def may_be_absent(target: Target, version: str | None) -> bool:
 def check_signature(target: Target, original: Any) -> None:
     if not target.params:
         return
-    function = original.fget if isinstance(original, property) else getattr(original, "__func__", original)
+    function = getattr(original, "fget", None) or getattr(original, "__func__", original)
     missing = [name for name in target.params if name not in inspect.signature(function).parameters]
     if missing:
         raise Unsupported(f"{target} has no parameter {', '.join(missing)}; {UPGRADE}")
-
-
-UPGRADE = "upgrade the patch, or use a vLLM release that it supports"
