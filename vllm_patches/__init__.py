@@ -2,11 +2,13 @@
 
 from vllm_patches.core.patch import NotNeeded, Patch, Status, Target, Unsupported
 from vllm_patches.core.registry import registry as _registry
+from vllm_patches.core.settings import Setting
 from vllm_patches.patches import BUILT_IN as _BUILT_IN
 
 __all__ = [
     "NotNeeded",
     "Patch",
+    "Setting",
     "Status",
     "Target",
     "Unsupported",

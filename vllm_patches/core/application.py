@@ -1,12 +1,13 @@
 """One enabled patch in one process, from armed to applied (or not)."""
 
+import contextlib
 import sys
-from collections.abc import Collection
 
 import wrapt
 
-from vllm_patches.core import guards
+from vllm_patches.core import guards, imports
 from vllm_patches.core.install import Conflict, install
+from vllm_patches.core.log import logger
 from vllm_patches.core.patch import NotNeeded, Patch, Status, Target, Undo, Unsupported
 
 
@@ -21,7 +22,7 @@ class Application:
         self._guarded_for: tuple[str | None] | None = None
         self._caveat = ""
 
-    def advance(self, just_imported: Collection[str] = ()) -> None:
+    def advance(self, just_imported: str = "") -> None:
         """Change every target whose module is ready. Never raises: this runs inside vLLM's imports."""
         if not self.waiting:
             return
@@ -30,9 +31,8 @@ class Application:
             if self._guarded_for != (version,):
                 self._guard(version)
             # Picked one at a time, because changing a target can import a module and so re-enter here.
-            while target := next((t for t in self.waiting if _is_ready(t.module, just_imported)), None):
-                self.waiting.remove(target)
-                self._change(target, version, fresh=target.module in just_imported)
+            while target := self._take_ready(just_imported):
+                self._change(target, version, fresh=target.module == just_imported)
         except Unsupported as error:
             self._stopped = Status(self.patch.name, "unsupported", str(error))
         except Conflict as error:
@@ -46,14 +46,17 @@ class Application:
     def revert(self) -> None:
         self.waiting.clear()
         while self._undo:
-            self._undo.pop()()
+            try:
+                self._undo.pop()()
+            except Exception as error:
+                logger.warning("%s: one of its changes could not be undone: %r", self.patch.name, error)
 
     def status(self) -> Status:
         if self._stopped:
             return self._stopped
         name = self.patch.name
         if self._undo:
-            parts = [*self.notes.values(), *(f"not needed: {why}" for why in self._not_needed), self._caveat]
+            parts = [*self.notes.values(), *(f"not_needed: {why}" for why in self._not_needed), self._caveat]
             return Status(name, "applied", "; ".join(filter(None, parts)))
         if self.waiting:
             return Status(name, "pending", f"it applies when {self.waiting[0].module} is imported")
@@ -61,13 +64,22 @@ class Application:
             return Status(name, "not_needed", "; ".join(self._not_needed))
         return Status(name, "unsupported", f"this vLLM has none of its targets; {guards.UPGRADE}")
 
+    def _take_ready(self, just_imported: str) -> Target | None:
+        for target in list(self.waiting):
+            if target.module == just_imported or imports.is_imported(target.module):
+                # Another thread's import may have taken it first.
+                with contextlib.suppress(ValueError):
+                    self.waiting.remove(target)
+                    return target
+        return None
+
     def _guard(self, version: str | None) -> None:
         self._caveat = guards.check_patch(self.patch, version)
         self._guarded_for = (version,)
         for target in list(self.waiting):
             if not guards.is_declared_for(target, version):
                 self.waiting.remove(target)
-            elif not guards.module_exists(target.module):
+            elif not imports.module_exists(target.module):
                 self.waiting.remove(target)
                 _absent(target, version)
 
@@ -90,11 +102,3 @@ class Application:
 def _absent(target: Target, version: str | None) -> None:
     if not guards.may_be_absent(target, version):
         raise Unsupported(f"{target} does not exist; {guards.UPGRADE}")
-
-
-def _is_ready(name: str, just_imported: Collection[str]) -> bool:
-    """A module is in `sys.modules` from its first line on, long before it has its attributes."""
-    module = sys.modules.get(name)
-    if module is None:
-        return False
-    return name in just_imported or not getattr(module.__spec__, "_initializing", False)

@@ -1,48 +1,27 @@
 """Whether a patch fits the installed vLLM: by release number, and by real signature."""
 
 import functools
-import importlib.machinery
-import importlib.util
 import inspect
 import re
 import sys
 from pathlib import Path
 from typing import Any
 
+from vllm_patches.core.imports import module_exists, search_path
 from vllm_patches.core.patch import Patch, Target, Unsupported
 
 UPGRADE = "upgrade the patch, or use a vLLM release that it supports"
-
-
-def module_exists(name: str) -> bool:
-    """Like `find_spec`, but without importing the parent packages."""
-    if sys.modules.get(name) is not None:
-        return True
-    top, *rest = name.split(".")
-    path = _search_path(top)
-    for part in rest:
-        if not path:
-            return False
-        spec = importlib.machinery.PathFinder.find_spec(part, path)
-        path = list(spec.submodule_search_locations or ()) if spec else None
-    return path is not None
-
-
-def _search_path(package: str) -> list[str] | None:
-    if package in sys.modules:
-        module = sys.modules[package]
-        return None if module is None else list(getattr(module, "__path__", ()))
-    spec = importlib.util.find_spec(package)
-    return list(spec.submodule_search_locations or ()) if spec else None
 
 
 def vllm_version() -> str | None:
     """From the package itself and not its distribution, which vendors rename. Does not import vLLM."""
     if version := getattr(sys.modules.get("vllm"), "__version__", None):
         return str(version)
-    for folder in _search_path("vllm") or ():
+    for folder in search_path("vllm") or ():
         file = Path(folder, "_version.py")
-        if file.is_file() and (found := re.search(r"__version__ = .*?['\"](.+?)['\"]", file.read_text())):
+        if file.is_file() and (
+            found := re.search(r"__version__ = .*?['\"](.+?)['\"]", file.read_text("utf-8"))
+        ):
             return found[1]
     return None
 
@@ -95,6 +74,8 @@ def may_be_absent(target: Target, version: str | None) -> bool:
 def check_signature(target: Target, original: Any) -> None:
     if not target.params:
         return
+    if isinstance(original, functools.cached_property):
+        original = original.func
     function = getattr(original, "fget", None) or getattr(original, "__func__", original)
     missing = [name for name in target.params if name not in inspect.signature(function).parameters]
     if missing:

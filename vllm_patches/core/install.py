@@ -3,12 +3,11 @@
 import functools
 import inspect
 import pkgutil
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
+from vllm_patches.core.aliases import follow_aliases
 from vllm_patches.core.patch import Target, Undo
 
 
@@ -23,6 +22,7 @@ class _Layer:
     below: Any
     inherited: bool
     installed: Any = None
+    restore_aliases: Undo | None = None
     active: bool = True
 
 
@@ -30,9 +30,7 @@ _stacks: dict[tuple[Any, str], list[_Layer]] = {}
 
 
 def install(patch: str, target: Target, parent: Any, name: str, original: Any, *, fresh: bool) -> Undo:
-    """`fresh` says that the module has only just been imported, so nobody holds its functions yet."""
-    if target.edit:
-        return target.edit(original)
+    """`fresh` says that the module has only just been imported, so few others can hold its functions."""
     stack = _stacks.setdefault((parent, name), [])
     layer = _Layer(patch, target.replace is not None, original, inherited=name not in vars(parent))
     for other in stack:
@@ -40,24 +38,45 @@ def install(patch: str, target: Target, parent: Any, name: str, original: Any, *
             raise Conflict(
                 f"{patch} and {other.patch} both change {target}, and one replaces it; turn one off"
             )
+    if target.edit:
+        return _edit(target.edit, stack, layer)
     if target.replace:
         layer.installed = target.replace(original)
     else:
         wrapper = pkgutil.resolve_name(target.wrap) if isinstance(target.wrap, str) else target.wrap
+        if not callable(wrapper):
+            raise TypeError(f"{target}: wrap must be a function, not {wrapper!r}")
         layer.installed = _wrap(original, wrapper, layer)
     setattr(parent, name, layer.installed)
     stack.append(layer)
-    if not fresh:
-        _rebind_imports(parent, original, layer.installed)
+    layer.restore_aliases = follow_aliases(parent, original, layer.installed, fresh=fresh)
     return functools.partial(_remove, parent, name, layer)
 
 
-def _wrap(original: Any, wrapper: Any, layer: _Layer) -> Any:
+def _edit(edit: Callable[[Any], Undo], stack: list[_Layer], layer: _Layer) -> Undo:
+    """An edit binds no name. Its layer is there to keep others from replacing what it edited."""
+    undo_edit = edit(layer.below)
+    if not callable(undo_edit):
+        raise TypeError(f"edit must return a function that undoes it, not {undo_edit!r}")
+    stack.insert(0, layer)
+
+    def undo() -> None:
+        stack.remove(layer)
+        undo_edit()
+
+    return undo
+
+
+def _wrap(original: Any, wrapper: Callable[..., Any], layer: _Layer) -> Any:
     """A real function: torch.compile skips wrapt's proxies without a word, and pickle refuses them."""
     if isinstance(original, staticmethod | classmethod):
         return type(original)(_wrap(original.__func__, wrapper, layer))
     if isinstance(original, property):
         return original.getter(_wrap(original.fget, wrapper, layer))
+    if isinstance(original, functools.cached_property):
+        cached = functools.cached_property(_wrap(original.func, wrapper, layer))
+        cached.attrname = original.attrname
+        return cached
     if not callable(original) or inspect.isclass(original):
         raise TypeError(f"wrap needs a function, method or property, not {original!r}; use replace")
 
@@ -68,6 +87,9 @@ def _wrap(original: Any, wrapper: Any, layer: _Layer) -> Any:
         return await call(*args, **kwargs)
 
     chosen: Callable[..., Any] = call_async if inspect.iscoroutinefunction(original) else call
+    for method in ("cache_clear", "cache_info"):
+        if hasattr(original, method):
+            setattr(chosen, method, getattr(original, method))
     return functools.wraps(original)(chosen)
 
 
@@ -81,16 +103,5 @@ def _remove(parent: Any, name: str, layer: _Layer) -> None:
             delattr(parent, name)
         else:
             setattr(parent, name, top.below)
-        _rebind_imports(parent, top.installed, top.below)
-
-
-def _rebind_imports(parent: Any, old: Any, new: Any) -> None:
-    """Follow `from parent import function`. Constants have no identity to follow."""
-    if not isinstance(parent, ModuleType) or not (inspect.isfunction(old) or inspect.isclass(old)):
-        return
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            # Not vars(): that would wake modules that load lazily.
-            namespace = object.__getattribute__(module, "__dict__")
-            for alias in [key for key, value in list(namespace.items()) if value is old]:
-                namespace[alias] = new
+        if top.restore_aliases:
+            top.restore_aliases()

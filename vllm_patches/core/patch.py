@@ -90,7 +90,15 @@ class Patch:
             raise ValueError(f"patch name {self.name!r}: use lower-case letters, digits and underscores")
         if not self.targets:
             raise ValueError(f"patch {self.name} has no targets")
+        for field, kind in (("targets", Target), ("settings", Setting), ("requires", str), ("aliases", str)):
+            items = getattr(self, field)
+            if not isinstance(items, list | tuple) or not all(isinstance(item, kind) for item in items):
+                raise ValueError(f"patch {self.name}: {field} is a list of {kind.__name__}, not {items!r}")
 
     @property
     def toggle(self) -> str:
-        return f"VLLM_PATCHES_{self.name.upper()}"
+        return toggle_of(self.name)
+
+
+def toggle_of(name: str) -> str:
+    return f"VLLM_PATCHES_{name.upper()}"

@@ -1,76 +1,46 @@
 """The patches of this process: which are on, and when each gets its next chance to apply."""
 
-import logging
-import sys
-from dataclasses import dataclass
-from types import ModuleType
+from importlib.metadata import EntryPoint
 
-import wrapt
-
-from vllm_patches.core import guards, housekeeping, settings
+from vllm_patches.core import discovery, housekeeping, imports, settings
 from vllm_patches.core.application import Application
+from vllm_patches.core.entry import BROKEN, Entry
 from vllm_patches.core.log import logger
 from vllm_patches.core.patch import Patch, Status
-
-BROKEN = ("unsupported", "failed")
-
-
-@dataclass
-class _Entry:
-    patch: Patch
-    application: Application | None = None
-    why_off: str = "apply_all() has not run"
-    asked_for: bool = False
-    values: tuple[str, ...] = ()
-    logged: str = ""
-
-    def status(self) -> Status:
-        if self.application:
-            return self.application.status()
-        return Status(self.patch.name, "disabled", self.why_off)
-
-    def turn_off(self, why: str) -> None:
-        if self.application:
-            self.application.revert()
-        self.application, self.why_off, self.logged = None, why, ""
 
 
 class Registry:
     def __init__(self) -> None:
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, Entry] = {}
         self._housekeeping: list[Application] = []
         self._housekeeping_for: object = None
         self._hooked: set[str] = set()
         self._warned: set[str] = set()
+        self._unloaded: list[EntryPoint] | None = None
         self._armed = False
 
     @property
     def patches(self) -> list[Patch]:
-        return [entry.patch for entry in self._entries.values()]
+        return [entry.patch for entry in self._entries.values() if entry.patch]
 
     def register(self, patch: Patch) -> None:
-        if not isinstance(patch, Patch):
-            raise TypeError(f"register() takes a Patch, not {patch!r}")
-        if patch.toggle in (setting.name for setting in settings.GLOBAL):
-            raise ValueError(f"patch name {patch.name!r} is reserved: {patch.toggle} has another meaning")
-        if self._entries.setdefault(patch.name, _Entry(patch)).patch != patch:
-            raise ValueError(f"another patch is already registered as {patch.name!r}")
+        self._add(patch)
         if self._armed:
             self.apply_all()
 
     def apply_all(self) -> list[Status]:
+        self._load_entry_points()
         # Read everything first, so that a malformed value changes nothing.
-        enabled, strict, _ = (setting.read() for setting in settings.GLOBAL)
-        wishes = [(entry, *_wish(entry.patch, enabled)) for entry in self._entries.values()]
+        enabled, strict, *_ = [setting.read() for setting in settings.GLOBAL]
+        wishes = [(entry, entry.read_wish(enabled)) for entry in self._entries.values()]
         self._armed = True
         self._keep_house(strict)
-        for entry, why_off, asked_for in wishes:
-            values = tuple(setting.text() for setting in entry.patch.settings)
-            if why_off or values != entry.values:
-                entry.turn_off(why_off)
-            entry.asked_for, entry.values = asked_for, values
-            if not why_off and not entry.application:
-                entry.application = Application(entry.patch)
+        self.warn_of_unknown_variables(only_misspelt=True)
+        # All that goes, goes first: it may hold a target that another patch now wants.
+        for entry, wish in reversed(wishes):
+            entry.stand_down_unless(wish)
+        for entry, _ in wishes:
+            entry.arm()
         return self.status()
 
     def status(self) -> list[Status]:
@@ -85,7 +55,12 @@ class Registry:
 
     def asked_for(self, name: str) -> bool:
         """Whether the user turned this patch on, as opposed to leaving it at its default."""
-        return self._entries[name].asked_for
+        return self._entries[name].wish.asked_for
+
+    def waiting_for(self, name: str) -> list[str]:
+        """The modules that a patch has yet to change."""
+        application = self._entries[name].application
+        return list(dict.fromkeys(target.module for target in application.waiting)) if application else []
 
     def note(self, name: str, topic: str, text: str) -> None:
         """Let an applied patch say in its status what it has done. A later note on a topic replaces it."""
@@ -98,13 +73,49 @@ class Registry:
             reasons = "; ".join(f"{record.name} is {record.state}: {record.reason}" for record in broken)
             raise RuntimeError(f"{settings.STRICT.name} is on, and {reasons}")
 
-    def _keep_house(self, strict: bool) -> None:
+    def warn_of_unknown_variables(self, *, only_misspelt: bool = False) -> None:
+        """Until vLLM starts, a name that resembles none of ours may belong to a patch that comes later."""
+        for name, meant in settings.unknown_names(self._variables()):
+            if name not in self._warned and (meant or not only_misspelt) and not self._unloaded:
+                self._warned.add(name)
+                hint = f"did you mean {meant}?" if meant else "`vllm-patches status` lists the toggles"
+                logger.warning("%s is not a setting and has no effect; %s", name, hint)
+
+    def _add(self, patch: Patch) -> None:
+        if not isinstance(patch, Patch):
+            raise TypeError(f"register() takes a Patch, not {patch!r}")
+        known = self._entries.get(patch.name)
+        if known and known.patch:
+            if known.patch != patch:
+                raise ValueError(f"another patch is already registered as {patch.name!r}")
+        elif patch.toggle in self._variables() and not known:
+            raise ValueError(f"patch name {patch.name!r} is reserved: {patch.toggle} has another meaning")
+        else:
+            self._entries[patch.name] = Entry(patch.name, patch)
+
+    def _load_entry_points(self) -> None:
+        if self._unloaded is None:
+            self._unloaded = discovery.find()
+        # Picked one at a time, because a patch module may call `register` and so re-enter here.
+        while point := next((p for p in self._unloaded if not discovery.half_built_module(p)), None):
+            self._unloaded.remove(point)
+            try:
+                self._add(discovery.load(point))
+            except (Exception, SystemExit) as error:
+                name = discovery.name_of(point)
+                while name in self._entries:
+                    name += "_plugin"
+                problem = f"loading {point.value} raised {type(error).__name__}: {error}"
+                self._entries[name] = Entry(name, None, problem)
+        for point in self._unloaded:
+            self._hook(discovery.half_built_module(point) or "")
+
+    def _variables(self) -> set[str]:
         names = {setting.name for setting in settings.GLOBAL}
-        for patch in self.patches:
-            names.update((patch.toggle, *patch.aliases, *(setting.name for setting in patch.settings)))
-        for message in set(settings.misspellings(names)) - self._warned:
-            self._warned.add(message)
-            logger.warning(message)
+        return names.union(*(entry.variables for entry in self._entries.values()))
+
+    def _keep_house(self, strict: bool) -> None:
+        names = self._variables()
         if self._housekeeping_for != (names, strict):
             self._stop_keeping_house()
             self._housekeeping_for = (names, strict)
@@ -117,47 +128,30 @@ class Registry:
         while self._housekeeping:
             self._housekeeping.pop().revert()
 
-    def _advance(self, module: ModuleType | None = None) -> None:
-        # Every hook advances every patch, which picks up modules that were half built when we were armed.
-        just_imported = [module.__name__] if module else []
-        self._hooked.difference_update(just_imported)
+    def _hook(self, module: str) -> None:
+        if module not in self._hooked and not imports.is_imported(module):
+            self._hooked.add(module)
+            imports.after_import(module, self._on_import)
+
+    def _on_import(self, module: str) -> None:
+        self._hooked.discard(module)
+        if self._armed and self._unloaded:
+            try:
+                self.apply_all()
+            except settings.SettingError as error:
+                # Raising would break someone else's import. It is raised again when vLLM starts.
+                logger.error("%s", error)
+        # An import hook runs just before importlib marks the module as finished.
+        self._advance(module if imports.is_half_built(module) else "")
+
+    def _advance(self, just_imported: str = "") -> None:
         entries = list(self._entries.values())
         for application in [*self._housekeeping, *(e.application for e in entries if e.application)]:
             application.advance(just_imported)
-            for name in {target.module for target in application.waiting}:
-                if name not in self._hooked and name not in sys.modules:
-                    self._hooked.add(name)
-                    wrapt.register_post_import_hook(self._advance, name)
+            for target in list(application.waiting):
+                self._hook(target.module)
         for entry in entries:
-            _log_outcome(entry)
-
-
-def _wish(patch: Patch, enabled: bool) -> tuple[str, bool]:
-    """Why the patch is off (empty if it is on), and whether it was asked for by name."""
-    if not enabled:
-        return f"{settings.ENABLED.name} is off; unset it to use any patch", False
-    for setting in patch.settings:
-        setting.read()
-    toggle = settings.read_toggle((patch.toggle, *patch.aliases))
-    if toggle is not None:
-        return "" if toggle else f"turned off; set {patch.toggle}=1 to use it", toggle
-    if callable(patch.default):
-        wanted = patch.default()
-        switch = patch.settings[0].name if patch.settings else f"{patch.toggle}=1"
-        return "" if wanted else f"off by default; set {switch} to use it", wanted
-    return "" if patch.default else f"off by default; set {patch.toggle}=1 to use it", False
-
-
-def _log_outcome(entry: _Entry) -> None:
-    record = entry.status()
-    if record.state in ("disabled", "pending", entry.logged):
-        return
-    entry.logged = record.state
-    if record.state == "failed" or (record.state == "unsupported" and entry.asked_for):
-        level = logging.WARNING
-    else:
-        level = logging.INFO if guards.module_exists("vllm") else logging.DEBUG
-    logger.log(level, "%s: %s%s", record.name, record.state, record.reason and f" ({record.reason})")
+            entry.log_outcome()
 
 
 registry = Registry()

@@ -62,14 +62,20 @@ def read_toggle(names: Collection[str]) -> bool | None:
     return next(iter(given.values()), None)
 
 
-def misspellings(known: Collection[str]) -> Iterator[str]:
-    """A message for each variable that looks like one of ours and is not."""
+def unknown_names(known: Collection[str]) -> Iterator[tuple[str, str | None]]:
+    """Each variable that looks like one of ours and is not, with the one that it resembles, if any."""
     for name in os.environ:
         if name.startswith(_PREFIXES) and name not in known:
             from difflib import get_close_matches
 
-            closest = get_close_matches(name, known, n=1, cutoff=0)[0]
-            yield f"{name} is not a setting and has no effect; did you mean {closest}?"
+            # Without the prefixes, which would make every name resemble every other.
+            by_stem = {_stem(other): other for other in sorted(known)}
+            close = get_close_matches(_stem(name), by_stem, n=1, cutoff=0.5)
+            yield name, by_stem[close[0]] if close else None
+
+
+def _stem(name: str) -> str:
+    return name.removeprefix("VLLM_PATCHES_").removeprefix("VLLM_V1_").upper()
 
 
 ENABLED = Setting("VLLM_PATCHES_ENABLED", boolean, True)
