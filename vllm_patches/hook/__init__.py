@@ -1,0 +1,1 @@
+"""The folder that goes on PYTHONPATH. Anything else put here would become a top-level module."""

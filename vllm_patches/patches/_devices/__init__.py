@@ -1,0 +1,1 @@
+"""The parts of the device_sync patch. They import torch, so the declaration names them lazily."""

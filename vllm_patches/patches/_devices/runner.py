@@ -1,0 +1,68 @@
+"""The wrappers of the model runner's methods."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from vllm_patches.patches._devices import followers, streams
+
+_COMPUTE_UNITS = ("multi_processor_count", "max_compute_units")
+
+
+def as_device(given: Any) -> Any:
+    """A name gains the current index, which vLLM reads. A `torch.device` is left as it is."""
+    if not isinstance(given, str):
+        return given
+    try:
+        device = torch.device(given)
+    except RuntimeError as error:
+        raise ValueError(
+            f"the model runner's device {given!r} is not one that torch knows: {error}"
+        ) from None
+    module = torch.get_device_module(device)
+    if device.index is None and module.is_available() and isinstance(index := module.current_device(), int):
+        return torch.device(device.type, index)
+    return device
+
+
+def take_device(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    call = inspect.signature(original).bind(*args, **kwargs)
+    device = call.arguments["device"] = as_device(call.arguments["device"])
+    # A device with no module, such as meta, has no streams to follow.
+    if isinstance(device, torch.device) and hasattr(torch, device.type):
+        followers.follow(device)
+    original(*call.args, **call.kwargs)
+
+
+def on_own_device(original: Callable[[Any], Any], runner: Any) -> Any:
+    followers.follow(as_device(runner.device))
+    return original(runner)
+
+
+def sync_device(original: Callable[[Any], None], runner: Any) -> None:
+    device = as_device(runner.device)
+    return original(runner) if device.type == "cuda" else streams.synchronize(device)
+
+
+def init_device_properties(original: Callable[[Any], None], runner: Any) -> None:
+    device = runner.device = as_device(runner.device)
+    if device.type == "cuda":
+        return original(runner)
+    describe = getattr(torch.get_device_module(device), "get_device_properties", None)
+    runner.device_properties = describe(device) if describe else None
+    runner.num_sms = _compute_units(device, runner.device_properties)
+    if runner.num_sms is None:
+        # Its heuristic divides by the count.
+        runner.cascade_attn_enabled = False
+
+
+def _compute_units(device: torch.device, properties: Any) -> int | None:
+    from vllm.platforms import current_platform
+
+    if current_platform.device_type == device.type and hasattr(type(current_platform), "num_compute_units"):
+        with contextlib.suppress(NotImplementedError):
+            return current_platform.num_compute_units(device.index or 0)
+    return next((getattr(properties, name) for name in _COMPUTE_UNITS if hasattr(properties, name)), None)

@@ -1,0 +1,1 @@
+"""The parts of the workspace_buffer patch."""

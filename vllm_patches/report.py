@@ -1,0 +1,95 @@
+"""What `vllm-patches status` prints."""
+
+import contextlib
+import dataclasses
+import importlib
+import json
+import logging
+import os
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterator
+
+from vllm_patches.core import guards, imports, settings
+from vllm_patches.core.entry import BROKEN
+from vllm_patches.core.log import logger
+from vllm_patches.core.patch import Status, toggle_of
+from vllm_patches.core.registry import registry
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    vllm: str | None
+    patches: list[Status]
+    ok: bool
+
+    def as_json(self) -> str:
+        return json.dumps({"vllm": self.vllm, "patches": [dataclasses.asdict(s) for s in self.patches]})
+
+    def as_table(self) -> str:
+        rows = [("PATCH", "STATE", "TOGGLE", "REASON")]
+        rows += [(s.name, s.state, toggle_of(s.name), s.reason) for s in self.patches]
+        widths = [max(len(row[column]) for row in rows) + 2 for column in range(3)]
+        indent = sum(widths)
+        room = max(shutil.get_terminal_size((160, 24)).columns - indent, 40)
+        lines = [f"vLLM: {self.vllm or 'not found'}", ""]
+        for *cells, reason in rows:
+            wrapped = textwrap.wrap(reason, room, break_long_words=False, break_on_hyphens=False)
+            start = "".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True))
+            lines.append((start + ("\n" + " " * indent).join(wrapped)).rstrip())
+        return "\n".join(lines)
+
+
+def collect() -> Report:
+    """Import every enabled patch's targets, so that each goes the way that it would in an engine."""
+    errors: dict[str, str] = {}
+    with _report_only():
+        registry.apply_all()
+        registry.warn_of_unknown_variables()
+        for patch in registry.patches:
+            for module in registry.waiting_for(patch.name):
+                if module not in errors and module in registry.waiting_for(patch.name):
+                    _try_import(module, errors)
+        records = [_with_import_errors(record, errors) for record in registry.status()]
+    strict = settings.STRICT.read()
+    ok = not any(r.state in BROKEN and (strict or registry.asked_for(r.name)) for r in records)
+    version = guards.vllm_version() or ("unknown" if imports.module_exists("vllm") else None)
+    return Report(version, records, ok)
+
+
+def _try_import(module: str, errors: dict[str, str]) -> None:
+    try:
+        importlib.import_module(module)
+    except Exception as error:
+        first_line = str(error).strip().partition("\n")[0]
+        errors[module] = f"{type(error).__name__}: {textwrap.shorten(first_line, 120)}"
+
+
+def _with_import_errors(record: Status, errors: dict[str, str]) -> Status:
+    missed = [module for module in registry.waiting_for(record.name) if module in errors]
+    if not missed:
+        return record
+    problem = f"{', '.join(missed)} cannot be imported here ({errors[missed[0]]})"
+    if record.state == "pending":
+        return Status(record.name, "unsupported", f"{problem}; repair vLLM's installation")
+    return Status(
+        record.name, record.state, "; ".join(filter(None, [record.reason, f"not checked: {problem}"]))
+    )
+
+
+@contextlib.contextmanager
+def _report_only() -> Iterator[None]:
+    """vLLM and its libraries write to stdout, some from C; and the report repeats our own log lines."""
+    sys.stdout.flush()
+    stdout, level = os.dup(1), logger.level
+    os.dup2(2, 1)
+    logger.setLevel(logging.WARNING)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(stdout, 1)
+        os.close(stdout)
+        logger.setLevel(level)
