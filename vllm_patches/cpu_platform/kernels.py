@@ -1,0 +1,66 @@
+"""Torch stand-ins for the Triton kernels that take longest when interpreted."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import wrapt
+from triton.runtime.interpreter import InterpretedFunction
+
+from vllm_patches.core.install import install as change
+from vllm_patches.core.patch import Target
+
+
+def gumbel_sample(
+    original: Callable[..., torch.Tensor],
+    logits: torch.Tensor,
+    expanded_idx_mapping: torch.Tensor,
+    temperature: torch.Tensor,
+    seed: torch.Tensor,
+    pos: torch.Tensor,
+    apply_temperature: bool,
+    *args: Any,
+    **kwargs: Any,
+) -> torch.Tensor:
+    """As on a GPU, the noise depends on a request's seed and position alone. It is not the same noise."""
+    if any(value is True or torch.is_tensor(value) for value in (*args, *kwargs.values())):
+        # Drafting, a bias and float64 are rare, and left to the interpreter.
+        common = (logits, expanded_idx_mapping, temperature, seed, pos, apply_temperature)
+        return original(*common, *args, **kwargs)
+    sampled = logits.argmax(-1)
+    temperatures = temperature[expanded_idx_mapping]
+    for row in temperatures.nonzero().flatten().tolist():
+        # Torch's CPU generator keeps only 32 bits of its seed, so mix first.
+        name = f"{seed[expanded_idx_mapping[row]].item()} {pos[row].item()}".encode()
+        generator = torch.Generator().manual_seed(int.from_bytes(hashlib.sha256(name).digest()[:4], "big"))
+        noise = torch.empty(logits.shape[1]).exponential_(generator=generator).log()
+        sampled[row] = (
+            logits[row].float() / (temperatures[row] if apply_temperature else 1) - noise
+        ).argmax()
+    return sampled
+
+
+def token_logprobs(original: Any, logits: torch.Tensor, token_ids: torch.Tensor) -> torch.Tensor:
+    return logits.float().log_softmax(-1).gather(-1, token_ids.long())
+
+
+def interpret(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """If the program imported Triton before vLLM, Triton's own helpers were declared for a compiler."""
+    return _interpreted(function.fn)(*args, **kwargs)
+
+
+_interpreted = functools.cache(InterpretedFunction)
+
+_TARGETS = (
+    Target("triton.runtime.jit", "JITFunction.__call__", wrap=interpret),
+    Target("vllm.v1.worker.gpu.sample.gumbel", "gumbel_sample", wrap=gumbel_sample),
+    Target("vllm.v1.worker.gpu.sample.logprob", "compute_token_logprobs", wrap=token_logprobs),
+)
+
+
+@functools.cache
+def install() -> None:
+    for target in _TARGETS:
+        change("cpu_platform", target, *wrapt.resolve_path(target.module, target.attribute), fresh=False)
