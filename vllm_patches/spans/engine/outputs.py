@@ -1,0 +1,31 @@
+"""Variations on what the scheduler sends, for workers and connectors. The original is never changed."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Container
+from typing import Any
+
+
+@functools.cache
+def prefill_only() -> Any:
+    """The cheapest sampling parameters, for rows whose sample nobody reads."""
+    from vllm.sampling_params import SamplingParams
+
+    return SamplingParams(temperature=0, max_tokens=1)
+
+
+def without(output: Any, ids: Container[str]) -> Any:
+    """A copy of a SchedulerOutput in which these requests are not scheduled."""
+    cached = output.scheduled_cached_reqs
+    keep = [index for index, request_id in enumerate(cached.req_ids) if request_id not in ids]
+    columns = {field.name: getattr(cached, field.name) for field in dataclasses.fields(cached)}
+    kept = {
+        name: [rows[i] for i in keep] for name, rows in columns.items() if rows and isinstance(rows, list)
+    }
+    result = copy.copy(output)
+    result.scheduled_cached_reqs = dataclasses.replace(cached, **kept)
+    result.scheduled_new_reqs = [new for new in output.scheduled_new_reqs if new.req_id not in ids]
+    result.num_scheduled_tokens = {key: n for key, n in output.num_scheduled_tokens.items() if key not in ids}
+    result.total_num_scheduled_tokens = sum(result.num_scheduled_tokens.values())
+    return result

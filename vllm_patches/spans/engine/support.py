@@ -1,0 +1,79 @@
+"""What keeps an engine from splicing at all, short of the self-check."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+_CACHE_TYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")
+_MANAGERS = {"FullAttentionManager", "SlidingWindowManager", "ChunkedLocalAttentionManager"}
+_LENGTH_DEPENDENT = {"dynamic", "longrope", "su"}
+_UNIFY = "pass --disable-hybrid-kv-cache-manager"
+
+
+class Obstacle(NamedTuple):
+    """`label` is the fallback's reason in the metrics. `reason` completes "since ..."."""
+
+    label: str
+    reason: str
+
+
+def in_config(config: Any) -> Iterator[Obstacle]:
+    model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
+    if model.runner_type != "generate" or model.is_encoder_decoder or getattr(model, "is_diffusion", False):
+        yield Obstacle("model", "the model is not a causal decoder")
+    if model.is_hybrid or model.is_attention_free or model.has_inner_state:
+        yield Obstacle(
+            "mamba", "the model has Mamba or other recurrent layers, whose state cannot be spliced"
+        )
+    if model.use_mla or getattr(model.hf_text_config, "kv_lora_rank", None):
+        yield Obstacle("mla", "the model uses multi-head latent attention (MLA)")
+    if model.uses_mrope:
+        yield Obstacle("mrope", "the model uses M-RoPE")
+    if kinds := _LENGTH_DEPENDENT.intersection(
+        _rope_types(getattr(model.hf_text_config, "rope_parameters", 0))
+    ):
+        yield Obstacle("length_dependent_rope", f"the model's RoPE ({kinds.pop()}) depends on the length")
+    if config.speculative_config is not None:
+        yield Obstacle(
+            "speculative_decoding", "speculative decoding is on, and a draft model needs every token"
+        )
+    if not cache.enable_prefix_caching:
+        yield Obstacle("no_prefix_caching", "prefix caching is off; pass --enable-prefix-caching")
+    if cache.cache_dtype not in _CACHE_TYPES:
+        yield Obstacle("kv_cache_dtype", f"a {cache.cache_dtype} KV cache cannot be read; use auto or fp8")
+    if not getattr(config, "use_v2_model_runner", True):
+        yield Obstacle(
+            "configuration", "the engine uses vLLM's older model runner; set VLLM_USE_V2_MODEL_RUNNER=1"
+        )
+    features = {
+        "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+        > 1,
+        "dual batch overlap": parallel.use_ubatching,
+        "elastic expert parallelism": parallel.enable_elastic_ep,
+        "fast prefill for KV sharing": cache.kv_sharing_fast_prefill,
+        "calculating KV scales": getattr(cache, "calculate_kv_scales", False),
+        "returning routed experts": getattr(getattr(config, "aux_output_config", None), "enabled", False)
+        or getattr(model, "enable_return_routed_experts", False),
+    }
+    for feature in (name for name, used in features.items() if used):
+        yield Obstacle("configuration", f"{feature} is on")
+
+
+def in_scheduler(scheduler: Any) -> Iterator[Obstacle]:
+    coordinator = scheduler.kv_cache_manager.coordinator
+    kinds = {type(manager).__name__ for manager in coordinator.single_type_managers}
+    if not kinds or kinds - _MANAGERS:
+        yield Obstacle("model", f"its cache is not plain attention's ({', '.join(kinds - _MANAGERS)})")
+    sizes = {manager.block_size for manager in coordinator.single_type_managers}
+    if sizes | {coordinator.block_pool.hash_block_size} != {scheduler.block_size}:
+        yield Obstacle("configuration", f"its layers have different block sizes; {_UNIFY}")
+    if scheduler.defer_block_free and kinds != {"FullAttentionManager"}:
+        # vLLM frees blocks behind the window by counting scheduled tokens, which leave out the spliced ones.
+        yield Obstacle("configuration", f"a KV connector is loading beside sliding windows; {_UNIFY}")
+
+
+def _rope_types(parameters: Any) -> Iterator[str]:
+    """Models with several kinds of layer nest their parameters."""
+    if isinstance(parameters, dict):
+        yield str(parameters.get("rope_type"))
+        for nested in parameters.values():
+            yield from _rope_types(nested)

@@ -1,0 +1,55 @@
+"""Marking spans from Python."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Span:
+    """A document whose KV is computed once, and reused wherever it appears."""
+
+    text: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.text, str):
+            raise TypeError(f"Span takes a str, not {type(self.text).__name__}")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int]
+    extra_args: dict[str, Any]
+
+
+def build_prompt(tokenizer: Any, parts: Iterable[str | Span]) -> Prompt:
+    """Tokenise each part alone, so that a document has the same tokens in every prompt.
+
+    The prompt starts with the tokenizer's start token if it adds one, and the first part does not have it.
+    """
+    if isinstance(parts, str | Span):
+        raise TypeError("parts is a list, such as ['intro', Span(document), 'question']")
+    tokens: list[int] = []
+    span_starts, cross_span_starts = [], []
+    in_span = False
+    for index, part in enumerate(parts):
+        if not isinstance(part, str | Span):
+            raise TypeError(f"parts[{index}] is a {type(part).__name__}; expected a str or a Span")
+        ids = tokenizer.encode(part.text if isinstance(part, Span) else part, add_special_tokens=False)
+        if not ids:
+            continue
+        if not tokens:
+            start = _start_tokens(tokenizer)
+            tokens += [] if ids[: len(start)] == start else start
+        if isinstance(part, Span):
+            span_starts.append(len(tokens))
+        elif in_span:
+            cross_span_starts.append(len(tokens))
+        in_span = isinstance(part, Span)
+        tokens += ids
+    return Prompt(tokens, {"span_starts": span_starts, "cross_span_starts": cross_span_starts})
+
+
+def _start_tokens(tokenizer: Any) -> list[int]:
+    full, bare = (tokenizer.encode("a", add_special_tokens=special) for special in (True, False))
+    return list(full[: full.index(bare[0])]) if bare and bare[0] in full else []
