@@ -35,6 +35,6 @@ def follow(device: Any) -> None:
         return
     from vllm_patches.patches._devices.torch_view import view_for
 
-    _device, _view = device, None if device.type == "cuda" else view_for(device)
+    _device, _view = device, view_for(device)
     for namespace in _namespaces.values():
-        namespace["torch"] = _view or _real
+        namespace["torch"] = _view

@@ -22,18 +22,17 @@ def as_device(given: Any) -> Any:
         raise ValueError(
             f"the model runner's device {given!r} is not one that torch knows: {error}"
         ) from None
-    module = torch.get_device_module(device)
-    if device.index is None and module.is_available() and isinstance(index := module.current_device(), int):
-        return torch.device(device.type, index)
-    return device
+    module = getattr(torch, device.type, None)
+    if device.index is not None or module is None or not module.is_available():
+        return device
+    index = module.current_device()
+    return torch.device(device.type, index) if isinstance(index, int) else device
 
 
 def take_device(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     call = inspect.signature(original).bind(*args, **kwargs)
     device = call.arguments["device"] = as_device(call.arguments["device"])
-    # A device with no module, such as meta, has no streams to follow.
-    if isinstance(device, torch.device) and hasattr(torch, device.type):
-        followers.follow(device)
+    followers.follow(device)
     original(*call.args, **call.kwargs)
 
 
@@ -44,12 +43,12 @@ def on_own_device(original: Callable[[Any], Any], runner: Any) -> Any:
 
 def sync_device(original: Callable[[Any], None], runner: Any) -> None:
     device = as_device(runner.device)
-    return original(runner) if device.type == "cuda" else streams.synchronize(device)
+    return streams.synchronize(device) if streams.is_followed(device) else original(runner)
 
 
 def init_device_properties(original: Callable[[Any], None], runner: Any) -> None:
     device = runner.device = as_device(runner.device)
-    if device.type == "cuda":
+    if not streams.is_followed(device):
         return original(runner)
     describe = getattr(torch.get_device_module(device), "get_device_properties", None)
     runner.device_properties = describe(device) if describe else None

@@ -1,7 +1,6 @@
 """The stream and event API of `torch.cuda`, for any device."""
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +10,15 @@ import torch
 _CUDA_ONLY_EVENT_OPTIONS = ("blocking", "interprocess", "external")
 
 
+def is_followed(device: Any) -> bool:
+    """CUDA is what vLLM assumes, and a device with no module in torch (meta, xla) gives nothing to follow."""
+    return isinstance(device, torch.device) and device.type != "cuda" and hasattr(torch, device.type)
+
+
 def has_streams(device: torch.device) -> bool:
     """`torch.cpu.Stream` is a placeholder that cannot even be waited for."""
-    return hasattr(getattr(torch.get_device_module(device), "Stream", None), "synchronize")
+    module = torch.get_device_module(device)
+    return hasattr(module, "current_stream") and hasattr(getattr(module, "Stream", None), "synchronize")
 
 
 def synchronize(device: torch.device) -> None:
@@ -46,8 +51,10 @@ def _with_known_options(event: Callable[..., Any]) -> Callable[..., Any]:
 class _InOrder:
     """Stream and event of a device with one queue: order is given, and only the host has to wait."""
 
-    def __init__(self, on: torch.device, /, *args: Any, **kwargs: Any) -> None:
-        self.device = on
+    device: torch.device
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
 
     def synchronize(self) -> None:
         synchronize(self.device)
@@ -69,6 +76,6 @@ class _InOrder:
 
 
 def _one_queue(device: torch.device) -> dict[str, Any]:
-    make = functools.partial(_InOrder, device)
+    make = type("InOrder", (_InOrder,), {"device": device})
     api: dict[str, Any] = dict.fromkeys(("Stream", "Event", "current_stream", "default_stream"), make)
     return {**api, "stream": contextlib.nullcontext, "set_stream": lambda stream: None}

@@ -9,6 +9,8 @@ from vllm_patches.patches._devices import streams
 
 
 def view_for(device: torch.device) -> ModuleType:
+    if not streams.is_followed(device):
+        return torch
     api = streams.api_for(device)
     changed: dict[str, Any] = {"cuda": _view(torch.cuda, api)}
     if not streams.has_streams(device):
