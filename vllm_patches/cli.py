@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -48,6 +49,8 @@ def _run(arguments: argparse.Namespace) -> int:
         return 2
     existing = os.environ.get("PYTHONPATH")
     others = [folder for folder in existing.split(os.pathsep) if folder != HOOK_PATH] if existing else []
+    # Python ignores this signal, and the command would inherit that.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
         # The command takes this process over, so that signals and the exit status are its own.
         os.execvpe(command[0], command, {**os.environ, "PYTHONPATH": os.pathsep.join([HOOK_PATH, *others])})
