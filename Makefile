@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint matrix compatibility
 
 setup: $(READY)
 
@@ -23,3 +23,9 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+compatibility: $(READY)
+	$(BIN)/python -m tools.compatibility
+
+matrix: $(READY) $(if $(RELEASES),,compatibility)
+	$(BIN)/python -m tools.matrix $(RELEASES)

@@ -1,0 +1,1 @@
+"""Checks against other vLLM releases. Run them through the Makefile."""
