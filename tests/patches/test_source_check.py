@@ -1,0 +1,45 @@
+"""The check behind the compatibility table, on the source of the installed release."""
+
+import importlib.util
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+
+from tools.compatibility import check
+from tools.source_tree import SourceTree
+from vllm_patches import Patch, Target
+from vllm_patches.patches import BUILT_IN
+
+
+def fit_of(patch):
+    package = Path(importlib.util.find_spec("vllm").origin).parent
+    return check(patch, version("vllm"), SourceTree(package.parent))
+
+
+@pytest.mark.parametrize("patch", BUILT_IN, ids=lambda patch: patch.name)
+def test_every_declared_target_is_in_the_source(patch):
+    assert fit_of(patch).problems == []
+
+
+@pytest.mark.parametrize(
+    ("module", "attribute", "options", "verdict"),
+    [
+        ("vllm.config", "CompilationConfig.set_splitting_ops_for_v1", {}, "yes (1)"),
+        (
+            "vllm.engine.arg_utils",
+            "AsyncEngineArgs.create_engine_config",
+            {"params": ["usage_context"]},
+            "yes (1)",
+        ),
+        ("vllm.engine.arg_utils", "AsyncEngineArgs.__init__", {"params": ["model"]}, "yes (1)"),
+        ("vllm.engine.arg_utils", "EngineArgs.create_engine_config", {"params": ["gone"]}, "**broken**"),
+        ("vllm.v1.attention.backends.flashinfer", "WORKSPACE_BUFFER_SIZE", {}, "**broken**"),
+        ("vllm.gone", "name", {"optional": True, "versions": ">=0.10"}, "**broken**"),
+        ("vllm.gone", "name", {"optional": True}, "no"),
+        ("vllm.gone", "name", {"versions": "<0.10"}, "no"),
+    ],
+)
+def test_the_check_tells_a_target_that_is_there_from_one_that_is_not(module, attribute, options, verdict):
+    patch = Patch(name="toy", purpose="A toy.", targets=[Target(module, attribute, wrap=print, **options)])
+    assert str(fit_of(patch)) == verdict
