@@ -169,3 +169,14 @@ def test_a_note_shows_in_the_status_and_a_later_one_replaces_it(registry):
     registry.note("toy", "topic", "early")
     registry.note("toy", "topic", "late")
     assert reason(registry) == "late"
+
+
+def test_a_wrapper_module_may_call_back_into_the_registry_as_it_loads(registry, site, log):
+    site.write(
+        "lazy.py", "import vllm_patches\nvllm_patches.apply_all()\nfrom tests.registry.toys import add_one"
+    )
+    arm(registry, toy(wrap(wrap="lazy:add_one")))
+    assert first().double(1) == 3
+    assert log == ["INFO toy: applied"]
+    registry.revert_all()
+    assert first().double(1) == 2

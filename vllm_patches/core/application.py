@@ -16,6 +16,7 @@ class Application:
         self.patch = patch
         self.waiting = list(patch.targets)
         self.notes: dict[str, str] = {}
+        self._changing: list[Target] = []
         self._undo: list[Undo] = []
         self._not_needed: list[str] = []
         self._stopped: Status | None = None
@@ -32,7 +33,11 @@ class Application:
                 self._guard(version)
             # Picked one at a time, because changing a target can import a module and so re-enter here.
             while target := self._take_ready(just_imported):
-                self._change(target, version, fresh=target.module == just_imported)
+                self._changing.append(target)
+                try:
+                    self._change(target, version, fresh=target.module == just_imported)
+                finally:
+                    self._changing.remove(target)
         except Unsupported as error:
             self._stopped = Status(self.patch.name, "unsupported", str(error))
         except Conflict as error:
@@ -58,8 +63,8 @@ class Application:
         if self._undo:
             parts = [*self.notes.values(), *(f"not_needed: {why}" for why in self._not_needed), self._caveat]
             return Status(name, "applied", "; ".join(filter(None, parts)))
-        if self.waiting:
-            return Status(name, "pending", f"it applies when {self.waiting[0].module} is imported")
+        if to_come := self.waiting or self._changing:
+            return Status(name, "pending", f"it applies when {to_come[0].module} is imported")
         if self._not_needed:
             return Status(name, "not_needed", "; ".join(self._not_needed))
         return Status(name, "unsupported", f"this vLLM has none of its targets; {guards.UPGRADE}")
