@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+from vllm_patches.core.imports import module_exists
 from vllm_patches.core.patch import NotNeeded, Patch, Target
 from vllm_patches.core.registry import registry
 from vllm_patches.patches._devices import followers
@@ -31,8 +32,9 @@ def _unless_portable(sync_device: Any) -> None:
 
 
 def _note_what_is_gone(constructor: Any) -> None:
-    gone = "not_needed: this runner has no _sync_device or _init_device_properties"
-    registry.note(PATCH.name, "V2", f"V2 runner: device names, streams and events ({gone})")
+    if not module_exists(_V1):
+        gone = "not_needed: vLLM no longer has _sync_device or _init_device_properties"
+        registry.note(PATCH.name, "gone", f"device names, streams and events follow the runner; {gone}")
 
 
 PATCH = Patch(
