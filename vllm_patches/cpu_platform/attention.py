@@ -55,7 +55,7 @@ class TorchAttention(TritonAttentionImpl):
             return output.zero_()
         starts = attn_metadata.query_start_loc.tolist()
         lengths = attn_metadata.seq_lens.tolist()
-        gathered, keys, values = [], key, value
+        gathered: list[int] = []
         # Longest first: a row whose blocks are a prefix of the last row's needs no gather of its own.
         for row in sorted(range(len(starts) - 1), key=lengths.__getitem__, reverse=True):
             first, last, length = starts[row], starts[row + 1], lengths[row]

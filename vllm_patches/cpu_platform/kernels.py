@@ -1,4 +1,4 @@
-"""Torch stand-ins for the Triton kernels that take longest when interpreted."""
+"""Torch stand-ins for the Triton kernels that take longest when interpreted, and where they all go."""
 
 import functools
 import hashlib
@@ -6,11 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import wrapt
 from triton.runtime.interpreter import InterpretedFunction
 
-from vllm_patches.core.install import install as change
 from vllm_patches.core.patch import Target
+from vllm_patches.cpu_platform import experts
 
 
 def gumbel_sample(
@@ -46,6 +45,18 @@ def token_logprobs(original: Any, logits: torch.Tensor, token_ids: torch.Tensor)
     return logits.float().log_softmax(-1).gather(-1, token_ids.long())
 
 
+class Ranks:
+    """Launched as a kernel is: `kernel[grid](...)`."""
+
+    def __getitem__(self, grid: Any) -> "Ranks":
+        return self
+
+    def __call__(
+        self, ranks: torch.Tensor, logits: torch.Tensor, _: int, ids: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> None:
+        ranks.copy_((logits >= logits.gather(1, ids.view(-1, 1))).sum(1))
+
+
 def interpret(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
     """If the program imported Triton before vLLM, Triton's own helpers were declared for a compiler."""
     return _interpreted(function.fn)(*args, **kwargs)
@@ -53,14 +64,11 @@ def interpret(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
 
 _interpreted = functools.cache(InterpretedFunction)
 
-_TARGETS = (
+TARGETS = (
     Target("triton.runtime.jit", "JITFunction.__call__", wrap=interpret),
     Target("vllm.v1.worker.gpu.sample.gumbel", "gumbel_sample", wrap=gumbel_sample),
     Target("vllm.v1.worker.gpu.sample.logprob", "compute_token_logprobs", wrap=token_logprobs),
+    Target("vllm.v1.worker.gpu.sample.logprob", "_ranks_kernel", replace=lambda kernel: Ranks()),
+    Target("vllm._cpu_ops", "cpu_prepack_moe_weight", wrap=experts.prepack),
+    Target("vllm._cpu_ops", "cpu_fused_moe", wrap=experts.fused_moe),
 )
-
-
-@functools.cache
-def install() -> None:
-    for target in _TARGETS:
-        change("cpu_platform", target, *wrapt.resolve_path(target.module, target.attribute), fresh=False)

@@ -1,10 +1,15 @@
 """vLLM's CPU platform, less the compiled kernels that the official wheel does not have."""
 
+import functools
 from typing import Any
 
 import torch
+import wrapt
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import Platform
+
+from vllm_patches.core.install import install
+from vllm_patches.core.patch import Target
 
 _POOL_BYTES = 2 << 30
 # Layers look these up when they are built. With custom ops off, they never call them.
@@ -29,10 +34,16 @@ class TorchCpuPlatform(CpuPlatform):
         return f"{__package__}.attention.TorchAttentionBackend"
 
     @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        _change_defaults()
+
+    @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         parallel = vllm_config.parallel_config
         in_process = parallel.distributed_executor_backend == "uni"
+        asynchronous = vllm_config.scheduler_config.async_scheduling
         super().check_and_update_config(vllm_config)
+        vllm_config.scheduler_config.async_scheduling = asynchronous
         # A worker process of its own serves thread binding, which is off, and costs an import of vLLM.
         if in_process:
             parallel.distributed_executor_backend = "uni"
@@ -48,6 +59,26 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        from vllm_patches.cpu_platform import kernels
+        _change_kernels()
 
-        kernels.install()
+
+def _change(target: Target) -> None:
+    install("cpu_platform", target, *wrapt.resolve_path(target.module, target.attribute), fresh=False)
+
+
+@functools.cache
+def _change_defaults() -> None:
+    def synchronous_unless_asked(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        """vLLM's CPU platform always turns asynchronous scheduling off. Here it is only off by default."""
+        self.async_scheduling = bool(self.async_scheduling)
+        return original(self, *args, **kwargs)
+
+    _change(Target("vllm.engine.arg_utils", "EngineArgs.create_model_config", wrap=synchronous_unless_asked))
+
+
+@functools.cache
+def _change_kernels() -> None:
+    from vllm_patches.cpu_platform.kernels import TARGETS
+
+    for target in TARGETS:
+        _change(target)

@@ -50,3 +50,7 @@ def _frequencies(module: torch.nn.Module) -> Iterator[torch.Tensor]:
             # Position 1 has every kind of scaling in it, and YaRN's magnitude factor cancels.
             cos, sin = buffer[1].cpu().double().chunk(2)
             yield torch.atan2(sin, cos)
+        elif name == "embed_positions" and buffer.dim() == 2:
+            # GPT-J's table, in the other order.
+            sin, cos = buffer[1].cpu().double().chunk(2)
+            yield torch.atan2(sin, cos)

@@ -1,0 +1,144 @@
+"""Real engines on the CPU platform, and prompts of random tokens."""
+
+import contextlib
+import gc
+import os
+import random
+from dataclasses import dataclass
+from unittest import mock
+
+import vllm_patches
+
+ENVIRONMENT = {
+    "VLLM_PATCHES_CPU_PLATFORM": "1",
+    "VLLM_PATCHES_SPAN_CACHE": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+}
+DEFAULTS = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "max_model_len": 2048,
+    "max_num_seqs": 16,
+    "block_size": 16,
+    "kv_cache_memory_bytes": 64 << 20,
+    "disable_log_stats": False,
+}
+# SmolLM2's chat template, up to the start of a user's words.
+CHAT_ANCHOR = (
+    "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>\n"
+    "<|im_start|>user\n"
+)
+
+
+@contextlib.contextmanager
+def environment(**variables):
+    try:
+        with mock.patch.dict(os.environ, variables):
+            vllm_patches.apply_all()
+            yield
+    finally:
+        vllm_patches.apply_all()
+
+
+@contextlib.contextmanager
+def engine(model, env=None, **options):
+    with environment(**(env or {})):
+        from vllm import LLM
+
+        has_tokenizer = not os.path.isdir(model) or os.path.exists(f"{model}/tokenizer.json")
+        # vLLM collects garbage many times as it starts, and inspects each architecture in a new Python.
+        gc.collect()
+        gc.freeze()
+        with mock.patch(
+            "vllm.model_executor.models.registry._run_in_subprocess", lambda function: function()
+        ):
+            llm = LLM(model, skip_tokenizer_init=not has_tokenizer, **DEFAULTS | options)
+        try:
+            yield llm
+        finally:
+            llm.llm_engine.engine_core.shutdown()
+            gc.unfreeze()
+
+
+def scheduler_of(llm):
+    return llm.llm_engine.engine_core.engine_core.scheduler
+
+
+@contextlib.contextmanager
+def passes(llm):
+    """For each forward pass, the (position, token) pairs that went into the model."""
+    (runner,) = llm.collective_rpc(lambda worker: worker.model_runner)
+    seen, prepare = [], runner.prepare_inputs
+
+    def watch(*args, **kwargs):
+        batch = prepare(*args, **kwargs)
+        seen.append(sorted(zip(batch.positions.tolist(), batch.input_ids.tolist(), strict=True)))
+        return batch
+
+    with mock.patch.object(runner, "prepare_inputs", watch):
+        yield seen
+
+
+def counter(llm, name, **labels):
+    found = [m for m in llm.get_metrics() if m.name == f"vllm:span_cache_{name}"]
+    return sum(metric.value for metric in found if labels.items() <= metric.labels.items())
+
+
+def text(seed, length):
+    generator = random.Random(str(seed))
+    return [generator.randrange(10, 500) for _ in range(length)]
+
+
+class Doc(list):
+    """Tokens that are marked as a span."""
+
+
+def doc(seed, length):
+    return Doc(text(seed, length))
+
+
+@dataclass
+class Case:
+    tokens: list
+    spans: list
+
+    @classmethod
+    def of(cls, *parts):
+        tokens, spans = [], []
+        for part in parts:
+            if isinstance(part, Doc):
+                spans.append((len(tokens), len(tokens) + len(part)))
+            tokens += part
+        return cls(tokens, spans)
+
+    @property
+    def markers(self):
+        return {
+            "span_starts": [start for start, _ in self.spans],
+            "cross_span_starts": [end for _, end in self.spans],
+        }
+
+    def params(self, gap=None, marked=True, **options):
+        from vllm import SamplingParams
+
+        extra = self.markers | ({} if gap is None else {"gap_length": gap}) if marked else None
+        defaults = {"temperature": 0, "max_tokens": 3, "logprobs": 10, "ignore_eos": True}
+        return SamplingParams(extra_args=extra, **defaults | options)
+
+    def run(self, llm, gap=None, marked=True, salt=None, lora=None, **options):
+        prompt = {"prompt_token_ids": self.tokens} | ({"cache_salt": salt} if salt else {})
+        return llm.generate(prompt, self.params(gap, marked, **options), lora_request=lora, use_tqdm=False)[0]
+
+
+def run_all(llm, cases, gap=None, **options):
+    prompts = [{"prompt_token_ids": case.tokens} for case in cases]
+    return llm.generate(prompts, [case.params(gap, **options) for case in cases], use_tqdm=False)
+
+
+def difference(one, other):
+    """The largest difference between two outputs' top log-probabilities; infinite if their tokens differ."""
+    a, b = one.outputs[0], other.outputs[0]
+    if list(a.token_ids) != list(b.token_ids):
+        return float("inf")
+    steps = zip(a.logprobs, b.logprobs, strict=True)
+    return max(abs(x[token].logprob - y[token].logprob) for x, y in steps for token in x.keys() & y.keys())

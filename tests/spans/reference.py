@@ -1,0 +1,68 @@
+"""What the span cache should compute, written on `transformers` alone.
+
+Nothing is cached, copied or rotated. Each document follows its own anchor in one long sequence, at the positions
+that it has in the prompt, and an attention mask says who sees whom.
+"""
+
+import torch
+import transformers
+
+
+class Reference:
+    def __init__(self, model, anchor):
+        config = transformers.AutoConfig.from_pretrained(model)
+        eager = config.model_type in ("gpt_oss", "gptj", "llama4_text")
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            model, dtype=torch.float32, attn_implementation="eager" if eager else "sdpa"
+        )
+        self.anchor = anchor
+
+    @torch.no_grad()
+    def logprobs(self, prompt, spans, gap, generated):
+        """[len(generated), vocabulary]. `spans` are (start, end); `gap` is a length, or a set of positions."""
+        tokens = [*prompt, *generated[:-1]]
+        # A token's place in the prompt, its place in its own sequence, that sequence, and whether the prompt sees it.
+        entries, spliced = [], set()
+        for number, (start, end) in enumerate(spans, 1):
+            redone = range(start, start + gap) if isinstance(gap, int) else gap
+            kept = {p for p in range(max(start, 1), min(end, len(prompt) - 1)) if p not in redone}
+            spliced |= kept
+            for own, token in enumerate([*self.anchor, *prompt[start:end]]):
+                position = start - len(self.anchor) + own
+                entries.append((token, position, own, number, position in kept))
+        entries += [(token, p, p, 0, True) for p, token in enumerate(tokens) if p not in spliced]
+        ids, position, own, sequence, in_prompt = torch.tensor(entries).T
+        is_prompt = sequence[:, None] == 0
+        sees = torch.where(is_prompt, in_prompt[None].bool(), sequence[:, None] == sequence[None])
+        sees &= position[:, None] >= position[None]
+
+        config = self.model.config
+        masks = {"full_attention": sees}
+        if window := getattr(config, "sliding_window", None):
+            masks["sliding_attention"] = sees & (position[:, None] - window < position[None])
+        if size := getattr(config, "attention_chunk_size", None):
+            masks["chunked_attention"] = sees & (
+                own[:, None] // size == torch.where(is_prompt, position, own) // size
+            )
+        masks = {kind: torch.where(mask, 0.0, -1e30)[None, None] for kind, mask in masks.items()}
+        mask = (
+            masks
+            if getattr(config, "layer_types", None)
+            else masks.get("sliding_attention", masks["full_attention"])
+        )
+        # GPT-J looks positions up in a table, so none may be negative. A common shift changes nothing.
+        positions = (position + len(self.anchor))[None]
+        logits = self.model(
+            ids[None], attention_mask=mask, position_ids=positions, logits_to_keep=len(generated)
+        ).logits
+        return logits[0].log_softmax(-1)
+
+    def error(self, output, spans, gap):
+        """The largest difference in any top log-probability of a vLLM output, at any step."""
+        completion = output.outputs[0]
+        expected = self.logprobs(list(output.prompt_token_ids), spans, gap, list(completion.token_ids))
+        return max(
+            abs(found.logprob - row[token].item())
+            for step, row in zip(completion.logprobs, expected, strict=True)
+            for token, found in step.items()
+        )

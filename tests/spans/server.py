@@ -1,0 +1,73 @@
+"""A real `vllm serve` on the CPU platform. Only vLLM's plugin entry point brings the patches in."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+# 95 blocks of 16 tokens: a few requests fill it.
+SMALL_POOL = ["--block-size=16", "--num-gpu-blocks-override=96", "--max-model-len=768", "--max-num-seqs=32"]
+
+
+@dataclass
+class Server:
+    url: str
+    process: subprocess.Popen
+    log: Path
+
+    def metric(self, name, **labels):
+        from prometheus_client.parser import text_string_to_metric_families
+
+        families = text_string_to_metric_families(httpx.get(f"{self.url}/metrics").text)
+        samples = [
+            sample for family in families for sample in family.samples if sample.name == f"vllm:{name}"
+        ]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def reset(self):
+        """Empties the cache. vLLM refuses while any block is held."""
+        return httpx.post(f"{self.url}/reset_prefix_cache").json()["success"]
+
+
+@contextlib.contextmanager
+def serve(model, log, *arguments, **variables):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [str(Path(sys.executable).with_name("vllm")), "serve", model, "--served-model-name=model"]
+    command += ["--host=127.0.0.1", f"--port={port}", "--dtype=float32", "--enforce-eager"]
+    command += ["--enable-prompt-tokens-details", "--disable-uvicorn-access-log", *arguments]
+    env = {name: value for name, value in os.environ.items() if not name.startswith("VLLM_")}
+    env |= {
+        "VLLM_PATCHES_CPU_PLATFORM": "1",
+        "VLLM_V1_SPANS_ENABLED": "1",
+        "VLLM_SERVER_DEV_MODE": "1",
+        **variables,
+    }
+    with log.open("w") as file:
+        process = subprocess.Popen(command, env=env, stdout=file, stderr=file, start_new_session=True)
+    try:
+        server = Server(f"http://127.0.0.1:{port}", process, log)
+        while not _is_up(server):
+            if process.poll() is not None:
+                raise RuntimeError(f"the server did not start:\n{log.read_text()[-4000:]}")
+            time.sleep(0.5)
+        yield server
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _is_up(server):
+    try:
+        return httpx.get(f"{server.url}/health").is_success
+    except httpx.TransportError:
+        return False

@@ -1,0 +1,217 @@
+"""vLLM's real scheduler with no model. A cache slot holds a position and a signature of all that it depends on."""
+
+import copy
+import dataclasses
+from collections import deque
+
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorMetadata
+from vllm.sampling_params import SamplingParams
+from vllm.utils.hashing import sha256
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+
+from vllm_patches.spans.engine import scheduler as wrappers
+from vllm_patches.spans.engine.worker import SpanWorker, Window
+from vllm_patches.spans.moves import moves
+from vllm_patches.spans.policies import SpanAware
+
+BLOCK = 16
+ANCHOR = [1, 3, 4, 5, 6] * 4
+
+
+def make_scheduler(config, kv_cache_config, blocks, connector=False, spans=True, **options):
+    config = copy.copy(config)
+    config.scheduler_config = copy.copy(config.scheduler_config)
+    vars(config.scheduler_config).update(options, max_num_scheduled_tokens=None, max_num_active_seqs=None)
+    config.cache_config = copy.copy(config.cache_config)
+    config.cache_config.num_gpu_blocks = blocks
+    if connector:
+        config.scheduler_config.disable_hybrid_kv_cache_manager = True
+        config.kv_transfer_config = KVTransferConfig(
+            kv_connector="Loader", kv_connector_module_path=__name__, kv_role="kv_both"
+        )
+    cls = AsyncScheduler if options.get("async_scheduling") else Scheduler
+    pool = dataclasses.replace(kv_cache_config, num_blocks=blocks)
+    scheduler = cls(config, pool, StructuredOutputManager(config), BLOCK)
+    if spans:
+        wrappers.attach(scheduler, SpanAware(32), ANCHOR)
+    return scheduler
+
+
+def make_request(name, tokens, extra_args, max_tokens=1, **options):
+    init_none_hash(sha256)
+    params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, extra_args=extra_args)
+    return Request(
+        name, tokens, params, None, block_hasher=get_request_block_hasher(BLOCK, sha256), **options
+    )
+
+
+class Loader(KVConnectorBase_V1):
+    """Loads what a request's `load` attribute says: (up to where, holes, whether asynchronously)."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.loads, self.heard_of, self._matched_from = [], set(), {}
+
+    def get_num_new_matched_tokens(self, request, num_computed_tokens):
+        self.heard_of.add(request.request_id)
+        end, _, is_async = request.load
+        self._matched_from[request.request_id] = num_computed_tokens
+        return (end - num_computed_tokens, is_async) if end > num_computed_tokens else (0, False)
+
+    def get_computed_token_gaps(self, request):
+        return request.load[1]
+
+    def update_state_after_alloc(self, request, blocks, num_external_tokens):
+        self.heard_of.add(request.request_id)
+        if num_external_tokens:
+            start = self._matched_from[request.request_id]
+            self.loads.append((request, blocks.get_block_ids(), range(start, start + num_external_tokens)))
+
+    def build_connector_meta(self, scheduler_output):
+        self.heard_of.update(scheduler_output.num_scheduled_tokens, scheduler_output.preempted_req_ids)
+        self.heard_of.update(new.req_id for new in scheduler_output.scheduled_new_reqs)
+        return KVConnectorMetadata()
+
+    def request_finished(self, request, block_ids):
+        self.heard_of.add(request.request_id)
+        return False, None
+
+    start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = None
+
+
+class Simulation:
+    def __init__(self, scheduler):
+        self.scheduler = scheduler
+        managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+        self.windows = [getattr(manager, "num_retained_tokens", 10**9) + 1 for manager in managers]
+        self.slots, self.rows, self.expected, self.salts = {}, {}, {}, {}
+        self.worker = SpanWorker(BLOCK)
+        self.in_flight = deque()
+
+    def sign(self, token, salt, earlier):
+        """`earlier(group, window)` gives the signatures that a layer of that group reads."""
+        return hash(
+            (token, salt, *(tuple(earlier(group, window)) for group, window in enumerate(self.windows)))
+        )
+
+    def extend(self, signatures, token, salt):
+        signatures.append(
+            self.sign(token, salt, lambda _, window: signatures[max(len(signatures) - window + 1, 0) :])
+        )
+
+    def expect(self, request, spans, gap):
+        """What each of the request's slots must hold, worked out from its spans alone."""
+        tokens, salt, spliced = list(request.prompt_token_ids), request.cache_salt, {}
+        for start, end in spans:
+            source = []
+            for token in ANCHOR + tokens[start:end]:
+                self.extend(source, token, salt)
+            kept = range(max(start + gap, 1), min(end, len(tokens) - 1))
+            spliced.update({position: source[len(ANCHOR) + position - start] for position in kept})
+        signatures = []
+        for position in range(len(tokens) + request.max_tokens):
+            if position in spliced:
+                signatures.append(spliced[position])
+            else:
+                self.extend(
+                    signatures, tokens[position] if position < len(tokens) else signatures[-1] % 500, salt
+                )
+        self.expected[request.request_id], self.salts[request.request_id] = signatures, salt
+
+    def schedule(self):
+        scheduler = self.scheduler
+        output = scheduler.schedule()
+        self.in_flight.append((output, self._execute(output)))
+
+    def deliver(self):
+        return self.scheduler.update_from_output(*self.in_flight.popleft())
+
+    def _execute(self, output):
+        config = self.scheduler.scheduler_config
+        for name in (*self.worker.virtual_ids, *output.finished_req_ids, *output.preempted_req_ids):
+            self.rows.pop(name, None)
+        self.worker.virtual_ids.clear()
+        output = self.worker.expand(output)
+        salt = None
+        for new in reversed(output.scheduled_new_reqs):
+            # Virtual rows come just before the request that they work for.
+            salt = self.salts.get(new.req_id, salt)
+            given = new.prefill_token_ids
+            tokens = (
+                [None] * given.start + [*given.tokens, None] if isinstance(given, Window) else list(given)
+            )
+            tables = [list(table) for table in new.block_ids]
+            self.rows[new.req_id] = {
+                "tokens": tokens,
+                "tables": tables,
+                "at": new.num_computed_tokens,
+                "salt": salt,
+            }
+        cached = output.scheduled_cached_reqs
+        for name, at, blocks in zip(
+            cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True
+        ):
+            assert self.rows[name]["at"] == at
+            for table, new_blocks in zip(self.rows[name]["tables"], blocks or (), strict=False):
+                table += new_blocks
+        assert len(self.rows) <= config.max_num_seqs
+        assert sum(output.num_scheduled_tokens.values()) == output.total_num_scheduled_tokens
+        assert output.total_num_scheduled_tokens <= config.max_num_batched_tokens
+
+        self._splice(list(getattr(output, "span_steps", {}).values()))
+        received = self._load()
+        names = sorted(output.num_scheduled_tokens, key=lambda name: self.rows[name]["at"])
+        sampled = [self._forward(name, output.num_scheduled_tokens[name]) for name in names]
+        result = ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled)
+        result.kv_connector_output = KVConnectorOutput(finished_recving=received) if received else None
+        return result
+
+    def _splice(self, steps):
+        for batch in moves(steps, BLOCK):
+            for shift, *slots in batch.T.tolist():
+                for group, (source, target) in enumerate(zip(slots[::2], slots[1::2], strict=True)):
+                    assert target >= BLOCK, "spliced into the null block"
+                    assert self.slots[source][0] == group
+                    self.slots[target] = (group, self.slots[source][1] + shift, self.slots[source][2])
+
+    def _load(self):
+        received = set()
+        while self.scheduler.connector and self.scheduler.connector.loads:
+            request, (table,), positions = self.scheduler.connector.loads.pop()
+            _, holes, is_async = request.load
+            for position in positions:
+                missing = any(start <= position < end for start, end in holes)
+                signature = "hole" if missing else self.expected[request.request_id][position]
+                self.slots[_slot(table, position)] = (0, position, signature)
+            received |= {request.request_id} if is_async else set()
+        return received
+
+    def _forward(self, name, count):
+        row = self.rows[name]
+
+        def earlier(group, window):
+            for position in range(max(row["at"] - window + 1, 0), row["at"]):
+                *place, signature = self.slots[_slot(row["tables"][group], position)]
+                assert place == [group, position]
+                yield signature
+
+        for _ in range(count):
+            signature = self.sign(row["tokens"][row["at"]], row["salt"], earlier)
+            for group, table in enumerate(row["tables"]):
+                self.slots[_slot(table, row["at"])] = (group, row["at"], signature)
+            row["at"] += 1
+        if row["at"] < len(row["tokens"]):
+            return []
+        assert signature == self.expected[name][row["at"] - 1], f"{name} read the wrong KV"
+        row["tokens"].append(signature % 500)
+        return row["tokens"][-1:]
+
+
+def _slot(table, position):
+    return table[position // BLOCK] * BLOCK + position % BLOCK

@@ -1,0 +1,58 @@
+"""The engine and its workers in processes of their own."""
+
+import os
+
+import pytest
+
+from tests.spans.helpers import Case, difference, doc, engine, run_all, text
+from vllm_patches.spans import GapPolicy, register_gap_policy
+
+CASES = [Case.of(text(n, 23), doc(n % 2, 100), doc(2, 77), text(5, 9)) for n in range(3)]
+
+
+@pytest.fixture(scope="module")
+def one_worker(tiny):
+    with engine(tiny("llama")) as llm:
+        return run_all(llm, CASES, 8, max_tokens=20)
+
+
+@pytest.fixture
+def local_ray():
+    import ray
+
+    ray.init(address="local", num_cpus=4, include_dashboard=False, _node_ip_address="127.0.0.1")
+    yield
+    ray.shutdown()
+
+
+def check(llm, one_worker, reference):
+    outputs = run_all(llm, CASES, 8, max_tokens=20)
+    assert max(difference(*pair) for pair in zip(outputs, one_worker, strict=True)) < 1e-4
+    assert reference.error(outputs[0], CASES[0].spans, 8) < 1e-3
+
+
+@pytest.mark.parametrize("kind", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_two_workers_match_one(tiny, one_worker, reference, kind):
+    with engine(tiny("llama"), **{kind: 2}) as llm:
+        check(llm, one_worker, reference)
+
+
+def test_two_ray_workers_match_one(tiny, one_worker, reference, local_ray):
+    with engine(tiny("llama"), tensor_parallel_size=2, distributed_executor_backend="ray") as llm:
+        check(llm, one_worker, reference)
+
+
+def test_a_spawned_engine_splices_with_a_policy_registered_in_the_parent(tiny, reference):
+    parent = os.getpid()
+
+    class Elsewhere(GapPolicy):
+        def get_gaps(self, request, num_computed_tokens, num_external_tokens):
+            return [(start, start + (5 if os.getpid() != parent else 50)) for start, _ in request.spans]
+
+    register_gap_policy("elsewhere", Elsewhere)
+    with engine(
+        tiny("llama"), env={"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}, gap_policy_name="elsewhere"
+    ) as llm:
+        cold, warm = CASES[0].run(llm), CASES[2].run(llm)
+    assert (cold.num_cached_tokens, warm.num_cached_tokens) == (0, 95 + 72)
+    assert reference.error(warm, CASES[2].spans, 5) < 1e-3

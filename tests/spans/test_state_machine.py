@@ -1,0 +1,173 @@
+"""Arrivals, aborts, preemptions and evictions in small pools, on vLLM's real scheduler."""
+
+import os
+from collections import Counter
+
+import pytest
+from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from tests.spans.helpers import Case, doc, engine, scheduler_of, text
+
+EXAMPLES = int(os.environ.get("STATE_MACHINE_EXAMPLES", "120"))
+PARTS = [doc(n, length) for n, length in enumerate((1, 12, 28, 33, 44))] + [
+    text(9, 3),
+    text(8, 16),
+    text(7, 21),
+]
+# One document that begins another, so that sources share blocks.
+PARTS.append(doc(4, 28))
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, configs, connector, seen):
+        super().__init__()
+        self.configs, self.connector, self.seen = configs, connector, seen
+        self.open, self.approximate, self.sim = {}, set(), None
+
+    @initialize(
+        blocks=st.sampled_from([12, 14, 18, 40]),
+        seqs=st.sampled_from([1, 2, 4, 16]),
+        budget=st.sampled_from([7, 32, 256]),
+        threshold=st.sampled_from([0, 0, 20]),
+        policy=st.sampled_from(["fcfs", "priority"]),
+        is_async=st.booleans(),
+        reserve=st.booleans(),
+    )
+    def start(self, blocks, seqs, budget, threshold, policy, is_async, reserve):
+        from tests.spans.simulation import Simulation, make_scheduler
+
+        self.depth = 2 if is_async else 1
+        self.scheduler = make_scheduler(
+            *self.configs,
+            blocks * len(self.configs[1].kv_cache_groups),
+            self.connector,
+            max_num_seqs=seqs,
+            max_num_batched_tokens=budget,
+            long_prefill_token_threshold=threshold,
+            policy=policy,
+            async_scheduling=is_async,
+            scheduler_reserve_full_isl=reserve,
+        )
+        self.sim = Simulation(self.scheduler)
+
+    @rule(
+        parts=st.lists(st.integers(0, len(PARTS) - 1), min_size=1, max_size=5),
+        gap=st.sampled_from([0, 0, 5, 20, None]),
+        max_tokens=st.sampled_from([1, 4, 24]),
+        salt=st.sampled_from([None, None, "tenant"]),
+        priority=st.integers(0, 2),
+        loaded=st.integers(0, 9),
+        edges=st.lists(st.integers(0, 150), unique=True, max_size=7).map(sorted),
+        load_async=st.booleans(),
+        copies=st.integers(1, 2),
+    )
+    def arrive(self, parts, gap, max_tokens, salt, priority, loaded, edges, load_async, copies):
+        from tests.spans.simulation import make_request
+
+        case = Case.of(*(PARTS[number] for number in parts))
+        case = Case(case.tokens[:150], [(start, min(end, 150)) for start, end in case.spans if start < 150])
+        for _ in range(copies):
+            name = str(len(self.sim.expected))
+            extra = None if gap is None else case.markers | {"gap_length": gap}
+            request = make_request(
+                name,
+                case.tokens,
+                extra,
+                max_tokens,
+                cache_salt=salt,
+                priority=priority,
+                arrival_time=float(name),
+            )
+            edges = [edge for edge in edges if edge <= len(case.tokens)]
+            holes = list(zip(edges[::2], edges[1::2], strict=False))
+            request.load = (min(loaded, (len(case.tokens) - 1) // 16) * 16, holes, load_async)
+            counts = self.scheduler.span_cache.tally.counts
+            before = counts["fallbacks:no_room"]
+            self.scheduler.add_request(request)
+            exact = gap is None or counts["fallbacks:no_room"] > before
+            self.sim.expect(request, [] if exact else case.spans, gap)
+            if name in self.scheduler.span_cache.planner.jobs:
+                self.approximate.add(name)
+            self.open[name] = request
+
+    @rule(count=st.integers(1, 12))
+    def step(self, count):
+        for _ in range(count):
+            if len(self.sim.in_flight) < self.depth:
+                self.sim.schedule()
+            if len(self.sim.in_flight) == self.depth:
+                self.sim.deliver()
+
+    @precondition(lambda self: self.open)
+    @rule(data=st.data())
+    def abort(self, data):
+        from vllm.v1.request import RequestStatus
+
+        name = data.draw(st.sampled_from(sorted(self.open)))
+        self.scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
+        del self.open[name]
+
+    @rule(blocks=st.sets(st.integers(1, 11)))
+    def evict(self, blocks):
+        self.scheduler.kv_cache_manager.evict_blocks(blocks)
+
+    @precondition(lambda self: not self.connector)
+    @rule()
+    def preempt_all_and_reset(self):
+        while self.sim.in_flight:
+            self.sim.deliver()
+        assert self.scheduler.reset_prefix_cache(reset_running_requests=True)
+
+    def teardown(self):
+        if self.sim is None:
+            return
+        for _ in range(20000):
+            if not self.scheduler.has_requests():
+                break
+            self.step(1)
+        while self.sim.in_flight:
+            self.sim.deliver()
+        for name, request in self.open.items():
+            signatures = self.sim.expected[name][request.num_prompt_tokens - 1 : -1]
+            assert list(request.output_token_ids) == [signature % 500 for signature in signatures]
+        cache, pool = self.scheduler.span_cache, self.scheduler.kv_cache_manager.block_pool
+        assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
+        assert not (cache.planner.jobs or cache.planner.sources.leased or self.scheduler.requests)
+        if self.connector:
+            assert self.approximate.isdisjoint(self.scheduler.connector.heard_of)
+        self.seen.update(cache.tally.counts)
+        self.seen["preempted"] += sum(
+            self.open[name].num_preemptions for name in self.approximate & set(self.open)
+        )
+
+
+@pytest.mark.parametrize(
+    ("model", "connector"),
+    [pytest.param("llama", False, marks=pytest.mark.matrix), ("llama", True), ("gemma3", False)],
+    ids=["plain", "connector", "sliding-window"],
+)
+def test_every_read_is_right_budgets_hold_and_everything_ends(tiny, model, connector):
+    with engine(tiny(model), max_model_len=256) as llm:
+        configs = (scheduler_of(llm).vllm_config, scheduler_of(llm).kv_cache_config)
+    seen = Counter()
+    run_state_machine_as_test(
+        seed(0)(lambda: Machine(configs, connector, seen)),
+        settings=settings(
+            max_examples=EXAMPLES,
+            stateful_step_count=20,
+            deadline=None,
+            database=None,
+            # Shrinking can take minutes. The unshrunk example is printed, and is short.
+            phases=[Phase.generate],
+            suppress_health_check=list(HealthCheck),
+        ),
+    )
+    assert all(seen[event] for event in ("hits", "misses", "preempted", "fallbacks:no_room")), seen

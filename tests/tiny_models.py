@@ -1,0 +1,138 @@
+"""Two-layer models with random weights, built from their `transformers` config classes."""
+
+import torch
+import transformers
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_SHAPE = {
+    "vocab_size": 512,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 16384,
+    # Large enough for sharp attention, so that a misplaced key shows in the output.
+    "initializer_range": 0.12,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+_GROUPED = {"num_key_value_heads": 2, "head_dim": 32}
+_ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 48}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+
+
+def _rope(kind="default", theta=10000.0, **more):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": theta, **more}}
+
+
+_LLAMA3 = _rope(
+    "llama3",
+    5e5,
+    factor=8.0,
+    low_freq_factor=1.0,
+    high_freq_factor=4.0,
+    original_max_position_embeddings=8192,
+)
+_YARN = _rope("yarn", 1e6, factor=4.0, original_max_position_embeddings=4096, beta_fast=32.0, beta_slow=1.0)
+_TWO_BASES = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
+}
+
+# Name: model type, and what differs from _SHAPE.
+ARCHITECTURES = {
+    "llama": ("llama", _GROUPED),
+    "llama3": ("llama", _GROUPED | _LLAMA3),
+    "qwen2": ("qwen2", _GROUPED),
+    "qwen3": ("qwen3", _GROUPED),
+    "qwen3-yarn": ("qwen3", _GROUPED | _YARN),
+    "mistral": ("mistral", _GROUPED | {"sliding_window": 160}),
+    "mixtral": ("mixtral", _GROUPED | _EXPERTS),
+    "phi": ("phi", _rope(partial_rotary_factor=0.5)),
+    "gpt-neox": ("gpt_neox", _rope(partial_rotary_factor=0.25)),
+    "gpt-j": ("gptj", {"rotary_dim": 16}),
+    "glm": ("glm", _GROUPED),
+    "glm4": ("glm4", _GROUPED),
+    "gemma3": ("gemma3_text", _GROUPED | _ALTERNATING | {"rope_parameters": _TWO_BASES}),
+    "smollm3": ("smollm3", _GROUPED | {"no_rope_layers": [1, 0]}),
+    "llama4": (
+        "llama4_text",
+        _GROUPED
+        | {"no_rope_layers": [1, 0], "attention_chunk_size": 64, "intermediate_size_mlp": 128}
+        | {"num_local_experts": 2, "num_experts_per_tok": 1},
+    ),
+    "gpt-oss": ("gpt_oss", _GROUPED | _ALTERNATING | _EXPERTS | _YARN),
+    "dynamic-rope": ("llama", _GROUPED | _rope("dynamic", factor=2.0)),
+    "long-rope": (
+        "phi3",
+        {"original_max_position_embeddings": 4096}
+        | _rope("longrope", short_factor=[1.0] * 16, long_factor=[2.0] * 16),
+    ),
+    "m-rope": ("qwen2_vl", {"num_key_value_heads": 2} | _rope(mrope_section=[4, 6, 6])),
+    "mla": (
+        "deepseek_v2",
+        {
+            "kv_lora_rank": 32,
+            "q_lora_rank": 32,
+            "qk_nope_head_dim": 32,
+            "qk_rope_head_dim": 32,
+            "v_head_dim": 64,
+        }
+        | {"first_k_dense_replace": 2, "n_routed_experts": 2, "num_experts_per_tok": 1},
+    ),
+    "mamba-hybrid": (
+        "lfm2",
+        {
+            "num_key_value_heads": 2,
+            "layer_types": ["conv", "full_attention"],
+            "conv_dim": 128,
+            "block_dim": 128,
+        },
+    ),
+}
+
+
+def build(name, folder, chat=False):
+    """With `chat`, the model has SmolLM2's tokenizer and chat template."""
+    model_type, differences = ARCHITECTURES[name]
+    options = _SHAPE | differences
+    if chat:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+        tokenizer.save_pretrained(folder)
+        options["vocab_size"] = len(tokenizer)
+    torch.manual_seed(0)
+    auto = transformers.AutoModelForCausalLM
+    if model_type == "qwen2_vl":
+        auto = transformers.AutoModelForImageTextToText
+        options = {
+            "text_config": options,
+            "vision_config": {"depth": 1, "embed_dim": 64, "num_heads": 2, "hidden_size": 128},
+        }
+    model = auto.from_config(transformers.AutoConfig.for_model(model_type, **options))
+    for parameter_name, parameter in model.named_parameters():
+        if parameter_name.endswith("sinks"):
+            parameter.data.normal_(2.0, 1.0)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def build_with_vision(folder):
+    """A LLaVA whose images are 16 pixels wide and take 4 tokens."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    images = transformers.CLIPImageProcessor(
+        size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16}
+    )
+    options = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+    transformers.LlavaProcessor(images, tokenizer, **options).save_pretrained(folder)
+    vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(
+        vision_config={"model_type": "clip_vision_model", "image_size": 16, "patch_size": 8, **vision},
+        text_config={"model_type": "qwen3", **_SHAPE, **_GROUPED, "vocab_size": len(tokenizer)},
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+    )
+    torch.manual_seed(0)
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    return str(folder)
