@@ -2,6 +2,7 @@
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -135,4 +136,10 @@ def build_with_vision(folder):
     )
     torch.manual_seed(0)
     transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    # vLLM expects the names that published checkpoints have.
+    file = f"{folder}/model.safetensors"
+    save_file(
+        {k.replace("vision_tower.", "vision_tower.vision_model."): v for k, v in load_file(file).items()},
+        file,
+    )
     return str(folder)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vllm_patches import report
+from vllm_patches.bench import command as bench
 
 HOOK_PATH = str(Path(__file__).resolve().parent / "hook")
 
@@ -27,8 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     hook_path = commands.add_parser("hook-path", help="print the folder to put on PYTHONPATH in place of run")
     hook_path.set_defaults(handler=_hook_path)
 
-    # Another subcommand (bench) goes here: add its parser, and set `handler` to a function that takes the
-    # parsed arguments and returns the exit status.
+    bench.add_arguments(commands.add_parser("bench", help="measure the span cache's speed and quality"))
 
     arguments = parser.parse_args(argv)
     return arguments.handler(arguments)

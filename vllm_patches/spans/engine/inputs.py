@@ -2,7 +2,8 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from vllm_patches.core.log import logger
@@ -19,23 +20,50 @@ def process_inputs(
     original: Original, self: Any, request_id: str, prompt: Any, *args: Any, **kwargs: Any
 ) -> Any:
     request = original(self, request_id, prompt, *args, **kwargs)
-    params = request.sampling_params
-    given = (params and params.extra_args) or {}
-    from_chat = prompt.get(_FROM_CHAT) if isinstance(prompt, dict) else None
-    if params is None or not (from_chat or markers.KEYS.intersection(given)):
+    if (params := request.sampling_params) is None:
         return request
-    length = len(request.prompt_token_ids if request.prompt_embeds is None else request.prompt_embeds)
-    public = (markers.STARTS, markers.CROSS_STARTS, markers.GAP_LENGTH)
-    found = markers.read({key: given.get(key) for key in public}, length)
-    if from_chat:
-        keys, asked_for = from_chat
-        if found.spans and asked_for:
-            raise ValueError(f"give {markers.STARTS} or {chat.KEY}, not both")
-        if not found.spans:
-            found = dataclasses.replace(markers.read(keys, length), gap_length=found.gap_length)
-    params.extra_args = {key: value for key, value in given.items() if key not in markers.KEYS}
-    params.extra_args.update(markers.write(found))
+    given = params.extra_args or {}
+    found = _markers(given, prompt, request.prompt_token_ids, request.prompt_embeds)
+    if found is not None:
+        params.extra_args = {key: value for key, value in given.items() if key not in markers.KEYS}
+        params.extra_args.update(markers.write(found))
     return request
+
+
+async def render_request(original: Original, self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    """A streaming response has sent its 200 before `process_inputs` runs, so the server checks here first."""
+    result = await original(self, request, *args, **kwargs)
+    prompts = result[1] if isinstance(result, tuple) else result
+    if isinstance(prompts, list) and (given := getattr(request, "vllm_xargs", None)):
+        for prompt in (one.get("decoder_prompt", one) for one in prompts):
+            _markers(given, prompt, prompt.get("prompt_token_ids"), prompt.get("prompt_embeds"))
+    return result
+
+
+def _markers(given: Mapping[str, Any], prompt: Any, tokens: Any, embeds: Any) -> Markers | None:
+    from_chat = prompt.get(_FROM_CHAT) if isinstance(prompt, dict) else None
+    if not from_chat and markers.KEYS.isdisjoint(given):
+        return None
+    length = len(tokens if embeds is None else embeds)
+    public = (markers.STARTS, markers.CROSS_STARTS, markers.GAP_LENGTH)
+    try:
+        found = markers.read({key: given.get(key) for key in public}, length)
+    except ValueError as error:
+        raise _refusal()(str(error)) from None
+    keys, asked_for = from_chat or ({}, False)
+    if found.spans and asked_for:
+        raise _refusal()(f"give {markers.STARTS} or {chat.KEY}, not both")
+    return (
+        found if found.spans else dataclasses.replace(markers.read(keys, length), gap_length=found.gap_length)
+    )
+
+
+@functools.cache
+def _refusal() -> type[ValueError]:
+    """vLLM's asynchronous engine reports any other ValueError as a fault of its own."""
+    from vllm.exceptions import VLLMValidationError
+
+    return type("SpanMarkerError", (VLLMValidationError, ValueError), {})
 
 
 def render_chat(

@@ -39,7 +39,7 @@ class Intake:
     """`obstacle` is the reason, if there is one, that every request on this engine runs exactly."""
 
     def __init__(self, scheduler: Any, policy: GapPolicy, anchor: Sequence[int], obstacle: str = "") -> None:
-        self._policy, self._anchor, self._obstacle = policy, list(anchor), obstacle
+        self._policy, self.anchor, self.obstacle = policy, list(anchor), obstacle
         self._block_size: int = scheduler.block_size
         self._max_length: int = scheduler.max_model_len
         self._vocabulary = range(scheduler.vllm_config.model_config.get_vocab_size())
@@ -52,16 +52,16 @@ class Intake:
         found = self._markers(request)
         if not found.spans:
             return None
-        if reason := self._obstacle or _needs_exact(request):
+        if reason := self.obstacle or _needs_exact(request):
             raise Fallback(reason)
-        skips = plan.splices(found.spans, self._gaps(request, found), request.num_tokens, len(self._anchor))
+        skips = plan.splices(found.spans, self._gaps(request, found), request.num_tokens, len(self.anchor))
         if not skips:
             return None
         tenant = _tenant(request)
         documents = {}
         for number in {skip.span for skip in skips if skip.span is not None}:
             span = found.spans[number]
-            tokens = [*self._anchor, *span.head, *request.prompt_token_ids[span.start : span.end], *span.tail]
+            tokens = [*self.anchor, *span.head, *request.prompt_token_ids[span.start : span.end], *span.tail]
             documents[number] = Document(tokens, tenant, self._block_size)
         longest = max(len(document.tokens) for document in documents.values())
         if longest >= self._max_length:

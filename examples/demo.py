@@ -1,0 +1,48 @@
+"""Questions over a few documents in changing orders: stock vLLM beside the span cache."""
+
+import random
+
+from vllm_patches.bench.data import Example
+from vllm_patches.bench.engine import Engine
+from vllm_patches.bench.samples import DOCUMENTS, QUESTIONS
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GAP = 32
+
+
+def main() -> None:
+    print(f"Starting vLLM with {MODEL} (about a minute; the first run downloads 270 MB) ...", flush=True)
+    engine = Engine(MODEL, max_model_len=4096)
+    rng, names, results = random.Random(0), list(DOCUMENTS)[:5], []
+    engine.run(
+        [engine.prompt(Example("Ready?", ("A first request, so that neither side pays for it. " * 8,)))], GAP
+    )
+    for number, (_, question, _) in enumerate(QUESTIONS[:5], 1):
+        # Another document first each time, as from a retriever. That is all it takes to miss the prefix cache.
+        order = [names[-number], *rng.sample([name for name in names if name != names[-number]], 4)]
+        print(f"[{number}/5] {question}", flush=True)
+        prompt = engine.prompt(Example(question, tuple(DOCUMENTS[name] for name in order)))
+        sides = {}
+        for label, gap in (("span cache", GAP), ("stock vLLM", None)):
+            with engine.mode(gap):
+                (first,), seconds = engine.run([prompt], gap)
+                (whole,), _ = engine.run([prompt], gap, max_tokens=32)
+            sides[label] = (seconds, first.num_cached_tokens, " ".join(whole.outputs[0].text.split()))
+        results.append((question, order, len(prompt.token_ids), sides))
+    engine.close()
+
+    for question, order, length, sides in results:
+        print(f"\n{question}\n  documents: {', '.join(order)}")
+        for label, (seconds, reused, answer) in sorted(sides.items(), reverse=True):
+            print(f"  {label}  first token {seconds:5.2f} s  reused {reused:4} of {length} tokens  {answer}")
+    stock, spans = (
+        sum(sides[label][0] for *_, sides in results[1:]) for label in ("stock vLLM", "span cache")
+    )
+    print(
+        f"\nThe first question stored the documents. After it, first tokens came {stock / spans:.1f}x as fast"
+    )
+    print(f"on this {engine.device}. Reuse is approximate, so answers can differ: see `vllm-patches bench`.")
+
+
+if __name__ == "__main__":
+    main()

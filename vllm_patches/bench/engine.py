@@ -1,0 +1,117 @@
+"""One engine in this process, which runs as stock vLLM or with the span cache, turn by turn."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import vllm_patches
+from vllm_patches.bench.data import BenchError, Example
+from vllm_patches.core import settings
+from vllm_patches.core.log import logger
+from vllm_patches.spans import Span, build_prompt
+from vllm_patches.spans.prompt import Prompt
+
+_PLACE = "SPANCACHEPLACE"
+_INSTRUCTION = "Answer the question from the documents, in a few words."
+
+
+class Engine:
+    def __init__(self, model: str, **options: Any) -> None:
+        import torch
+
+        if not settings.CPU_PLATFORM.text() and not torch.accelerator.is_available():
+            os.environ[settings.CPU_PLATFORM.name] = "1"
+        if settings.CPU_PLATFORM.read():
+            options = {"dtype": "float32", "enforce_eager": True, **options}
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+        os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+        os.environ.pop("VLLM_V1_SPANS_ENABLED", None)
+        _switch(on=True)
+        from vllm import LLM
+
+        self.llm = LLM(model, **{"max_model_len": -1, "max_logprobs": -1, **options})
+        self.scheduler = self.llm.llm_engine.engine_core.engine_core.scheduler
+        self._floors = 0
+        self.device = "CPU" if settings.CPU_PLATFORM.read() else _device_name()
+        self.dtype = str(self.llm.model_config.dtype).removeprefix("torch.")
+        if not hasattr(self.scheduler, "span_cache") or self.scheduler.span_cache.intake.obstacle:
+            (record,) = (record for record in vllm_patches.status() if record.name == "span_cache")
+            raise BenchError(f"the span cache has no effect here: {record.reason}")
+
+    def close(self) -> None:
+        self.llm.llm_engine.engine_core.shutdown()
+
+    @contextlib.contextmanager
+    def stock(self) -> Iterator[None]:
+        """With vLLM's own methods put back. Markers are then ignored."""
+        # A step of any kind clears the rows that the last one left in the runner.
+        self.run([Prompt([0], {})])
+        level = logger.level
+        logger.setLevel("WARNING")
+        _switch(on=False)
+        try:
+            yield
+        finally:
+            _switch(on=True)
+            logger.setLevel(level)
+
+    def mode(self, gap: int | None) -> contextlib.AbstractContextManager[None]:
+        """Throughout, a gap of None means stock vLLM."""
+        return self.stock() if gap is None else contextlib.nullcontext()
+
+    def forget(self) -> None:
+        if not self.llm.reset_prefix_cache():
+            raise RuntimeError("the cache could not be emptied")
+
+    def prompt(self, example: Example, preamble: str = "") -> Prompt:
+        tokenizer = self.llm.get_tokenizer()
+        frame = f"{_PLACE}\nAnswer:"
+        if getattr(tokenizer, "chat_template", True):
+            messages = [{"role": "user", "content": _PLACE}]
+            options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
+            frame = tokenizer.apply_chat_template(messages, **options)
+        before, after = frame.split(_PLACE)
+        parts: list[str | Span] = [before + preamble]
+        for document in example.documents:
+            parts += [Span(document), "\n\n"]
+        return build_prompt(tokenizer, [*parts, f"{_INSTRUCTION}\nQuestion: {example.question}{after}"])
+
+    def run(
+        self, prompts: Sequence[Prompt], gap: int | None = None, **sampling: Any
+    ) -> tuple[list[Any], float]:
+        """The outputs and the seconds that they took. With one prompt and token, that is the time to first token."""
+        from vllm import SamplingParams
+
+        options = {"temperature": 0, "max_tokens": 1, **sampling}
+        params = [
+            SamplingParams(extra_args={**one.extra_args, "gap_length": gap}, **options) for one in prompts
+        ]
+        inputs = [{"prompt_token_ids": one.token_ids} for one in prompts]
+        started = time.perf_counter()
+        outputs = self.llm.generate(inputs, params, use_tqdm=False)
+        return outputs, time.perf_counter() - started
+
+    def floor(self, prompt: Prompt, new_tokens: int) -> float:
+        """Stock vLLM's time for a prefix hit that leaves this many tokens."""
+        tokens, size = prompt.token_ids, self.scheduler.block_size
+        hit = (len(tokens) - new_tokens) // size * size
+        # Shifted by an amount that differs from call to call, so that they are not a hit themselves.
+        self._floors += 1
+        vocabulary = self.llm.model_config.get_vocab_size()
+        fresh = [(token + self._floors) % vocabulary for token in tokens[-new_tokens:]]
+        self.run([Prompt(tokens[: hit + 1], {})])
+        return self.run([Prompt(tokens[:hit] + fresh, {})])[1]
+
+
+def _switch(on: bool) -> None:
+    os.environ["VLLM_PATCHES_SPAN_CACHE"] = str(int(on))
+    vllm_patches.apply_all()
+
+
+def _device_name() -> str:
+    from vllm.platforms import current_platform
+
+    return str(current_platform.get_device_name())

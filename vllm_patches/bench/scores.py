@@ -1,0 +1,53 @@
+"""The arithmetic of the comparison."""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Estimate(NamedTuple):
+    """A mean, and its 95% interval."""
+
+    mean: float
+    low: float
+    high: float
+
+
+def estimate(values: Sequence[float], per: Sequence[float] | None = None) -> Estimate | None:
+    """sum(values) / sum(per), with a percentile bootstrap over the pairs. None if there are no values."""
+    if not values:
+        return None
+    top, bottom = np.array(values, float), np.ones(len(values)) if per is None else np.array(per, float)
+    rng = np.random.default_rng(0)
+    resampled = [
+        top[picks].sum() / bottom[picks].sum()
+        for picks in (rng.integers(len(top), size=len(top)) for _ in range(2000))
+    ]
+    low, high = np.percentile(resampled, [2.5, 97.5])
+    return Estimate(float(top.sum() / bottom.sum()), float(low), float(high))
+
+
+def kl(exact: Any, approximate: Any) -> float:
+    """KL(exact || approximate) in nats, from log-probabilities over the whole vocabulary."""
+    possible = np.isfinite(exact)
+    exact, approximate = exact[possible].astype(float), approximate[possible].astype(float)
+    return max(float(np.sum(np.exp(exact) * (exact - approximate))), 0.0)
+
+
+def f1(answer: str, references: Sequence[str]) -> float:
+    """As SQuAD scores: the overlap of words with the closest reference, less case, punctuation and articles."""
+    given = _words(answer)
+    scores = [
+        2 * (given & expected).total() / (given.total() + expected.total()) if given or expected else 1.0
+        for expected in map(_words, references)
+    ]
+    return max(scores)
+
+
+def _words(text: str) -> Counter[str]:
+    bare = text.lower().translate(str.maketrans("", "", string.punctuation))
+    return Counter(re.sub(r"\b(a|an|the)\b", " ", bare).split())
