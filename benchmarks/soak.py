@@ -1,4 +1,4 @@
-"""Mixed requests from many clients, to a tiny model with a pool small enough to preempt. One in ten is aborted.
+"""Mixed requests from many clients, to a tiny model whose pool is small. One in ten is aborted.
 
 python -m benchmarks.soak [--requests 2000] [--clients 32]
 """

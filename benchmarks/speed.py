@@ -94,11 +94,11 @@ def main() -> int:
         parser.error(f"the parts are {', '.join(parts)}")
     engine = Engine(arguments.model, max_model_len=8192, kv_cache_memory_bytes=4 << 30)
     print(f"{arguments.model}, {engine.dtype}, {engine.device}")
-    # Touch the whole pool, or whichever side came first to a page would pay for it.
+    # Touch the pool and a full step's memory, or whichever side came first to a page would pay for it.
     engine.llm.collective_rpc(
         lambda worker: [cache.zero_() is None for cache in worker.model_runner.kv_caches]
     )
-    engine.run([prompt_of([text(500)], text(23))], 32)
+    engine.run([prompt_of([text(500) for _ in range(8)], text(23))], 32)
     chosen = arguments.parts or parts
     if "latency" in chosen:
         latency(engine, 8, {32: 8.5, 16: 0, 0: 25}, arguments.repeats, cold_target=1.1)

@@ -18,7 +18,7 @@ def main() -> None:
         [engine.prompt(Example("Ready?", ("A first request, so that neither side pays for it. " * 8,)))], GAP
     )
     for number, (_, question, _) in enumerate(QUESTIONS[:5], 1):
-        # Another document first each time, as from a retriever. That is all it takes to miss the prefix cache.
+        # Another document first each time, as from a retriever, is enough to miss the prefix cache.
         order = [names[-number], *rng.sample([name for name in names if name != names[-number]], 4)]
         print(f"[{number}/5] {question}", flush=True)
         prompt = engine.prompt(Example(question, tuple(DOCUMENTS[name] for name in order)))

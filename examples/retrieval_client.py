@@ -42,11 +42,10 @@ def main() -> None:
         reply = client.chat.completions.create(
             model=model, messages=[{"role": "user", "content": content}], temperature=0, max_tokens=40
         )
+        seconds = time.monotonic() - started
         details = reply.usage.prompt_tokens_details
         reused = f"{details.cached_tokens if details else '?'} of {reply.usage.prompt_tokens} tokens reused"
-        print(
-            f"{question}\n  {reply.choices[0].message.content}\n  ({reused}, {time.monotonic() - started:.2f} s)"
-        )
+        print(f"{question}\n  {reply.choices[0].message.content}\n  ({reused}, {seconds:.2f} s)")
 
 
 if __name__ == "__main__":

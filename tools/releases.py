@@ -23,6 +23,9 @@ _SPAN_CACHE = ("tests/spans", "-m", "matrix")
 INSTALLS = {
     "0.11.0": Run(_SMALL_PATCHES, ("flashinfer-python==0.3.1", "transformers<5")),
     "0.15.1": Run(_SMALL_PATCHES),
+    "0.30.0": Run(_SPAN_CACHE),
+    "0.31.0": Run(_SPAN_CACHE),
+    "0.32.0": Run(_SPAN_CACHE),
     "0.33.0": Run(_SPAN_CACHE),
     "0.34.0": Run(_SPAN_CACHE),
     "0.35.0": Run(_SMALL_PATCHES),

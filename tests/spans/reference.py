@@ -1,7 +1,7 @@
 """What the span cache should compute, written on `transformers` alone.
 
-Nothing is cached, copied or rotated. Each document follows its own anchor in one long sequence, at the positions
-that it has in the prompt, and an attention mask says who sees whom.
+Nothing is cached, copied or rotated. Each document follows its own anchor in one long sequence, at the
+positions that it has in the prompt, and an attention mask says who sees whom.
 """
 
 import torch
@@ -19,9 +19,9 @@ class Reference:
 
     @torch.no_grad()
     def logprobs(self, prompt, spans, gap, generated):
-        """[len(generated), vocabulary]. `spans` are (start, end); `gap` is a length, or a set of positions."""
+        """[len(generated), vocabulary]. `spans` are (start, end); `gap` is a length or a set."""
         tokens = [*prompt, *generated[:-1]]
-        # A token's place in the prompt, its place in its own sequence, that sequence, and whether the prompt sees it.
+        # Token, place in the prompt, place in its own sequence, that sequence, whether the prompt sees it.
         entries, spliced = [], set()
         for number, (start, end) in enumerate(spans, 1):
             redone = range(start, start + gap) if isinstance(gap, int) else gap

@@ -1,4 +1,4 @@
-"""vLLM's real scheduler with no model. A cache slot holds a position and a signature of all that it depends on."""
+"""vLLM's real scheduler with no model. A slot holds a position and a signature of all it depends on."""
 
 import copy
 import dataclasses
@@ -11,7 +11,7 @@ from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, KVConnectorOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
@@ -168,7 +168,9 @@ class Simulation:
         received = self._load()
         names = sorted(output.num_scheduled_tokens, key=lambda name: self.rows[name]["at"])
         sampled = [self._forward(name, output.num_scheduled_tokens[name]) for name in names]
-        result = ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled)
+        result = dataclasses.replace(EMPTY_MODEL_RUNNER_OUTPUT, req_ids=names, sampled_token_ids=sampled)
+        if hasattr(result, "req_id_to_index"):
+            result.req_id_to_index = {name: index for index, name in enumerate(names)}
         result.kv_connector_output = KVConnectorOutput(finished_recving=received) if received else None
         return result
 

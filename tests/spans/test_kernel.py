@@ -140,3 +140,14 @@ def test_a_kernel_that_fails_the_self_check_gives_way_to_torch(tiny, reference, 
         assert reference.error(case.run(llm, 0), case.spans, 0) < 1e-3
     (warning,) = (line for line in log if line.startswith("WARNING"))
     assert "using the torch splice" in warning
+
+
+def test_the_gpu_benchmark_runs_under_the_interpreter(monkeypatch, capsys):
+    from benchmarks import kernel
+
+    small = "--device cpu --tokens 500 --layers 1 --heads 1 --head-size 16 --repeats 1 --dtype float32"
+    monkeypatch.setattr(sys, "argv", ["kernel", *small.split()])
+    kernel.main()
+    difference, *timings = capsys.readouterr().out.splitlines()
+    assert float(difference.split()[-1]) < 1e-5
+    assert len(timings) == 4

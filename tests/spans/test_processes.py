@@ -17,10 +17,16 @@ def one_worker(tiny):
 
 
 @pytest.fixture
-def local_ray():
+def local_ray(real_vllm, monkeypatch):
     import ray
 
-    ray.init(address="local", num_cpus=4, include_dashboard=False, _node_ip_address="127.0.0.1")
+    # The first keeps Ray on loopback. Its API server, even with no dashboard, probes for cloud metadata.
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+    monkeypatch.setattr("ray._private.node.Node.start_api_server", lambda *args, **kwargs: None)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    ray.init(address="local", num_cpus=2, num_gpus=2, include_dashboard=False, object_store_memory=100 << 20)
+    assert ray.util.get_node_ip_address() == "127.0.0.1"
     yield
     ray.shutdown()
 

@@ -23,7 +23,7 @@ class Example:
 
 
 def load(path: Path | None, documents: int, limit: int) -> list[Example]:
-    """At most `limit` examples, the same ones in every run. SQuAD's get other paragraphs, up to `documents`."""
+    """At most `limit` examples, the same in every run. SQuAD's get other paragraphs, up to `documents`."""
     if path is None:
         found = [
             Example(text, (samples.DOCUMENTS[key],), (answer,)) for key, text, answer in samples.QUESTIONS

@@ -82,7 +82,7 @@ class Engine:
     def run(
         self, prompts: Sequence[Prompt], gap: int | None = None, **sampling: Any
     ) -> tuple[list[Any], float]:
-        """The outputs and the seconds that they took. With one prompt and token, that is the time to first token."""
+        """The outputs and their seconds. With one prompt and token, that is the time to first token."""
         from vllm import SamplingParams
 
         options = {"temperature": 0, "max_tokens": 1, **sampling}

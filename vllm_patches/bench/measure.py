@@ -33,8 +33,8 @@ def compare(
     for example, prompt in zip(examples, prompts, strict=True):
         if len(prompt.token_ids) + ANSWER_TOKENS > engine.scheduler.max_model_len:
             raise BenchError(
-                f"the prompt for {example.question!r} has {len(prompt.token_ids)} tokens, and with its answer "
-                f"must fit in {engine.scheduler.max_model_len}"
+                f"the prompt for {example.question!r} has {len(prompt.token_ids)} tokens, and "
+                f"with its answer must fit in {engine.scheduler.max_model_len}"
             )
     # Kernels are compiled, and memory is touched, on first use.
     engine.run(prompts[:1], gaps[0])
@@ -67,7 +67,8 @@ def answer(
     engine: Engine, prompts: Sequence[Prompt], gap: int | None, batch: int, tokens: int = ANSWER_TOKENS
 ) -> Answers:
     """All the questions from an empty cache, `batch` at a time."""
-    outputs, first_tokens, sizes, seconds = [], [], [], []
+    first_tokens: list[Any] = []
+    outputs, sizes, seconds = [], [], []
     with engine.mode(gap), tqdm(total=len(prompts), desc=f"answers, {name(gap)}") as progress:
         engine.forget()
         for start in range(0, len(prompts), batch):

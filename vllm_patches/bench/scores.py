@@ -39,7 +39,7 @@ def kl(exact: Any, approximate: Any) -> float:
 
 
 def f1(answer: str, references: Sequence[str]) -> float:
-    """As SQuAD scores: the overlap of words with the closest reference, less case, punctuation and articles."""
+    """As in SQuAD: the overlap of words with the closest reference, less case, punctuation and articles."""
     given = _words(answer)
     scores = [
         2 * (given & expected).total() / (given.total() + expected.total()) if given or expected else 1.0

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -64,11 +65,12 @@ def interpret(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
 
 _interpreted = functools.cache(InterpretedFunction)
 
+_CPU_OPS = "vllm._cpu_ops" if find_spec("vllm._cpu_ops") else "vllm._custom_ops"
 TARGETS = (
     Target("triton.runtime.jit", "JITFunction.__call__", wrap=interpret),
     Target("vllm.v1.worker.gpu.sample.gumbel", "gumbel_sample", wrap=gumbel_sample),
     Target("vllm.v1.worker.gpu.sample.logprob", "compute_token_logprobs", wrap=token_logprobs),
     Target("vllm.v1.worker.gpu.sample.logprob", "_ranks_kernel", replace=lambda kernel: Ranks()),
-    Target("vllm._cpu_ops", "cpu_prepack_moe_weight", wrap=experts.prepack),
-    Target("vllm._cpu_ops", "cpu_fused_moe", wrap=experts.fused_moe),
+    Target(_CPU_OPS, "cpu_prepack_moe_weight", wrap=experts.prepack),
+    Target(_CPU_OPS, "cpu_fused_moe", wrap=experts.fused_moe),
 )

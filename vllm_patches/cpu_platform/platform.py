@@ -18,6 +18,9 @@ _library = torch.library.Library("_C", "FRAGMENT")
 
 
 class TorchCpuPlatform(CpuPlatform):
+    # Ray's executor places workers by a device resource. Declare some, as in `ray start --num-gpus 2`.
+    ray_device_key = "GPU"
+
     @classmethod
     def import_kernels(cls) -> None:
         if hasattr(torch.ops._C, "init_cpu_memory_env"):
@@ -31,6 +34,8 @@ class TorchCpuPlatform(CpuPlatform):
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, **kwargs: Any) -> str:
         if attn_selector_config.use_mla:
             raise ValueError("the CPU platform has no MLA kernel; set VLLM_MLA_DISABLE=1")
+        # The one call that a worker makes before its first step in every release.
+        _change_kernels()
         return f"{__package__}.attention.TorchAttentionBackend"
 
     @classmethod
@@ -56,10 +61,6 @@ class TorchCpuPlatform(CpuPlatform):
     def update_block_size_for_backend(cls, vllm_config: Any) -> None:
         """A GPU's block size, to go with a GPU's cache layout."""
         Platform.update_block_size_for_backend.__func__(cls, vllm_config)
-
-    @classmethod
-    def register_triton_kernel_overrides(cls) -> None:
-        _change_kernels()
 
 
 def _change(target: Target) -> None:

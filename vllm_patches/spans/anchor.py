@@ -1,4 +1,4 @@
-"""The fixed text before every source. Without one, a document's first token would become an attention sink."""
+"""The fixed text before every source. Without one, a document's first token is an attention sink."""
 
 from typing import Any
 

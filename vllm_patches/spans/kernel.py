@@ -45,7 +45,7 @@ def splice_kernel(
     read = (base + source // BLOCK_SIZE * BLOCK_STRIDE + source % BLOCK_SIZE * SLOT_STRIDE)[:, None]
     write = (base + target // BLOCK_SIZE * BLOCK_STRIDE + target % BLOCK_SIZE * SLOT_STRIDE)[:, None]
 
-    # A full turn is 2**64, so the product wraps to the exact angle with no float64, which many GPUs lack or throttle.
+    # A full turn is 2**64, so the product wraps to the exact angle without float64, which GPUs throttle.
     pair = tl.arange(0, PADDED_PAIRS)[None, :]
     phase = tl.load(shifts + token, live, 0)[:, None] * tl.load(turns + layer * PAIRS + pair, pair < PAIRS, 0)
     angle = (phase >> 32).to(tl.int32).to(tl.float32) * (6.283185307179586 / 4294967296.0)

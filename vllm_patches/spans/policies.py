@@ -19,9 +19,9 @@ class GapPolicy(abc.ABC):
     ) -> list[tuple[int, int]]:
         """Increasing half-open intervals of the prompt to recompute.
 
-        `request` is vLLM's, with `request.spans` added: a list of (start, end). The result must not depend on
-        what is cached, so this is asked once, as if all were: `num_computed_tokens` is the prompt's length, and
-        `num_external_tokens` the number of its tokens in spans.
+        `request` is vLLM's, with `request.spans` added: a list of (start, end). The result must not
+        depend on what is cached, so this is asked once, as if all were: `num_computed_tokens` is the prompt's
+        length, and `num_external_tokens` the number of its tokens in spans.
         """
 
 

@@ -8,13 +8,13 @@ import torch
 
 @dataclass(frozen=True)
 class Rope:
-    """Radians per position for each pair of dimensions. A pair is (2i, 2i+1) if interleaved, else (i, i+n)."""
+    """Radians per position for each pair of dimensions: (2i, 2i+1) if interleaved, else (i, i+n)."""
 
     frequencies: tuple[float, ...] = ()
     interleaved: bool = False
 
     def angles(self, shifts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Cosines and sines as [tokens, 1, pairs]. In float32 a shift of 100,000 would be 0.004 radians off."""
+        """Cosines and sines as [tokens, 1, pairs]. In float32, far angles would be visibly off."""
         distinct, which = shifts.unique_consecutive(return_inverse=True)
         angles = distinct.double()[:, None, None] * torch.tensor(self.frequencies, dtype=torch.float64)
         return angles.cos().float()[which], angles.sin().float()[which]

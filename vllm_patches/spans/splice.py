@@ -1,14 +1,14 @@
 """The splice in torch: gather KV, turn the keys, scatter."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from vllm_patches.spans.rope import Rope
 
 # In float32. Small enough to stay in a CPU's cache, and large enough that a GPU is not held up by launches.
-_CPU_CHUNK_BYTES, _CHUNK_BYTES = 2 << 20, 16 << 20
+CPU_CHUNK_BYTES, CHUNK_BYTES = 2 << 20, 16 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +18,7 @@ class Layer:
     cache: torch.Tensor
     key_size: int
     group: int = 0
-    rope: Rope = Rope()
+    rope: Rope = field(default_factory=Rope)
 
     def read(self, slots: torch.Tensor) -> torch.Tensor:
         """[tokens, heads, K then V], in float32."""
@@ -26,7 +26,7 @@ class Layer:
 
     def write(self, slots: torch.Tensor, values: torch.Tensor) -> None:
         if self.cache.element_size() == 1:
-            # An fp8 scale is one factor for a whole head, so it commutes with the turn. But a turn can overflow.
+            # An fp8 scale is one factor for a head, so it commutes with the turn. But a turn can overflow.
             limit = torch.finfo(self.cache.dtype).max
             values = values.clamp(-limit, limit)
         bits = self._bits()
@@ -45,9 +45,9 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 class TorchSplicer:
-    def __init__(self, layers: Sequence[Layer]) -> None:
+    def __init__(self, layers: Sequence[Layer], chunk_bytes: int = 0) -> None:
         self._device = layers[0].cache.device
-        budget = _CPU_CHUNK_BYTES if self._device.type == "cpu" else _CHUNK_BYTES
+        budget = chunk_bytes or (CPU_CHUNK_BYTES if self._device.type == "cpu" else CHUNK_BYTES)
         self._chunk = max(
             1, budget // max(4 * layer.cache.shape[1] * layer.cache.shape[3] for layer in layers)
         )

@@ -8,7 +8,7 @@ from vllm_patches.core.log import logger
 
 Original = Callable[..., Any]
 
-# SchedulerStats has no room for new fields. The counts ride in its one free-form field, and are taken out again.
+# SchedulerStats has no room for new fields. The counts ride in a free-form one, and are taken out again.
 _KEY = "vllm_patches.span_cache"
 _COUNTERS = {
     "hits": "Spans spliced from a source that was already stored.",

@@ -1,8 +1,8 @@
 """Plans each step of the requests that have jobs, inside vLLM's own scheduling loop.
 
-vLLM offers a request some tokens (`draft`), allocates its blocks (`allocate`), and may still preempt it before
-the step is final (`commit`). It sees only the tokens that are really computed, a source's included, so its
-budgets, priorities and preemption hold as they are.
+vLLM offers a request some tokens (`draft`), allocates its blocks (`allocate`), and may still preempt it
+before the step is final (`commit`). It sees only the tokens that are really computed, a source's included,
+so its budgets, priorities and preemption hold as they are.
 """
 
 import bisect

@@ -1,4 +1,4 @@
-"""Runs in each worker at start: computes the self-check's prompt, and sets the worker up if the check passes."""
+"""Runs in each worker at start: computes the self-check's prompt, and sets the worker up if it passes."""
 
 import contextlib
 from collections.abc import Iterator
@@ -104,7 +104,7 @@ def _compute(worker: Any, blocks: Blocks, length: int) -> None:
 
 @contextlib.contextmanager
 def _undisturbed(runner: Any) -> Iterator[None]:
-    """No connector, and no attention sinks: a sink takes a share of attention that depends on the position."""
+    """No connector, and no attention sinks, whose share of attention depends on the position."""
     found = (
         getattr(getattr(layer, "impl", None), "sinks", None) for _, _, layer in _attention_layers(runner)
     )

@@ -25,7 +25,7 @@ class SpanWorker:
         self._requests: dict[str, Any] = {}
 
     def expand(self, output: Any) -> Any:
-        """A request's last row takes its id, and so its place in the runner, even if that row is a source's."""
+        """A request's last row takes its id, and so its place in the runner, even if it is a source's."""
         if self._requests:
             for request_id in (*output.finished_req_ids, *(output.preempted_req_ids or ())):
                 self._requests.pop(request_id, None)
