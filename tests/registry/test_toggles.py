@@ -87,6 +87,14 @@ def test_a_toggle_and_its_alias_must_agree(registry, monkeypatch):
         arm(registry, toy(aliases=["OLD_NAME"]))
 
 
+@pytest.mark.parametrize(("plugins", "warnings"), [("", 1), ("other", 1), ("other,vllm_patches", 0)])
+def test_a_plugin_list_without_ours_gets_one_warning(registry, monkeypatch, log, plugins, warnings):
+    monkeypatch.setenv("VLLM_PLUGINS", plugins)
+    arm(registry)
+    registry.apply_all()
+    assert len([line for line in log if "VLLM_PLUGINS" in line]) == warnings
+
+
 def test_a_misspelt_name_gets_one_did_you_mean(registry, monkeypatch, log):
     monkeypatch.setenv("VLLM_PATCHES_STRCIT", "1")
     arm(registry)

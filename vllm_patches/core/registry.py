@@ -36,6 +36,11 @@ class Registry:
         self._armed = True
         self._keep_house(strict)
         self.warn_of_unknown_variables(only_misspelt=True)
+        if enabled and settings.plugin_is_shut_out() and "VLLM_PLUGINS" not in self._warned:
+            self._warned.add("VLLM_PLUGINS")
+            logger.warning(
+                "VLLM_PLUGINS leaves out vllm_patches, so spawned engines may be unpatched; add it"
+            )
         # All that goes, goes first: it may hold a target that another patch now wants.
         for entry, wish in reversed(wishes):
             entry.stand_down_unless(wish)

@@ -78,6 +78,13 @@ def _stem(name: str) -> str:
     return name.removeprefix("VLLM_PATCHES_").removeprefix("VLLM_V1_").upper()
 
 
+def plugin_is_shut_out() -> bool:
+    """Whether vLLM is told not to load our plugin, with no hook to reach its other processes instead."""
+    allowed = os.environ.get("VLLM_PLUGINS", "vllm_patches").split(",")
+    hooked = os.path.join("vllm_patches", "hook") in os.environ.get("PYTHONPATH", "")
+    return "vllm_patches" not in allowed and not hooked
+
+
 ENABLED = Setting("VLLM_PATCHES_ENABLED", boolean, True)
 STRICT = Setting("VLLM_PATCHES_STRICT", boolean, False)
 CPU_PLATFORM = Setting("VLLM_PATCHES_CPU_PLATFORM", boolean, False)

@@ -64,7 +64,7 @@ PATCH = Patch(
     name="span_cache",
     purpose="Compute a marked document once, and reuse it anywhere in any prompt.",
     upstream="https://github.com/omerpaz95/vllm/pull/6",
-    remove_when="vLLM can reuse cached KV at another position.",
+    remove_when="vLLM can reuse cached KV at another position",
     versions=">=0.30",
     tested="0.35.0",
     default=False,

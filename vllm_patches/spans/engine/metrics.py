@@ -1,5 +1,6 @@
 """Carrying the engine's counts to the front end, for `/metrics` and the periodic log line."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -28,12 +29,20 @@ def send(counts: Counter[str], engine_outputs: Iterable[Any]) -> None:
 
 
 class Metrics:
+    _latest: "Metrics | None" = None
+
     def __init__(self, model_name: str, engines: Iterable[int]) -> None:
+        from prometheus_client import REGISTRY
         from prometheus_client import Counter as PrometheusCounter
 
+        # vLLM's own logger clears an earlier engine's metrics away, but one that replaces it need not.
+        for old in Metrics._latest._counters.values() if Metrics._latest else ():
+            with contextlib.suppress(KeyError):
+                REGISTRY.unregister(old)
+        Metrics._latest = self
         labels = ["model_name", "engine"]
         self._model_name = model_name
-        self._counters = {
+        self._counters: dict[str, Any] = {
             name: PrometheusCounter(f"vllm:span_cache_{name}", text, labels)
             for name, text in _COUNTERS.items()
         }
@@ -77,7 +86,8 @@ def record(
     if scheduler_stats is not None and _KEY in (scheduler_stats.kv_connector_stats or ()):
         counts = scheduler_stats.kv_connector_stats.pop(_KEY)
         scheduler_stats.kv_connector_stats = scheduler_stats.kv_connector_stats or None
-        self.span_metrics.add(counts, engine_idx or 0)
+        if hasattr(self, "span_metrics"):
+            self.span_metrics.add(counts, engine_idx or 0)
     return original(self, scheduler_stats, iteration_stats, mm_cache_stats, engine_idx, **kwargs)
 
 
