@@ -4,6 +4,7 @@ python -m benchmarks.speed [--model M] [--repeats 3] [latency] [long] [throughpu
 """
 
 import argparse
+import ctypes
 import random
 import statistics
 import sys
@@ -92,6 +93,10 @@ def main() -> int:
     arguments = parser.parse_args()
     if not set(arguments.parts) <= set(parts):
         parser.error(f"the parts are {', '.join(parts)}")
+    # Keep freed memory, as the tcmalloc that vLLM advises on CPUs would. Otherwise both sides spend seconds
+    # on page faults, more or fewer by what ran just before. These are M_MMAP_MAX and M_TRIM_THRESHOLD.
+    for option, value in ((-4, 0), (-1, 2**31 - 1)):
+        ctypes.CDLL(None).mallopt(option, value)
     engine = Engine(arguments.model, max_model_len=8192, kv_cache_memory_bytes=4 << 30)
     print(f"{arguments.model}, {engine.dtype}, {engine.device}")
     # Touch the pool and a full step's memory, or whichever side came first to a page would pay for it.

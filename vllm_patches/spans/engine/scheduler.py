@@ -19,12 +19,15 @@ class SpanCache:
     intake: Intake
     planner: Planner
     tally: Tally
+    has_connector: bool
 
 
 def attach(scheduler: Any, policy: GapPolicy, anchor: Sequence[int], obstacle: str = "") -> None:
     tally = Tally(already_said=obstacle)
     planner = Planner(scheduler, tally)
-    cache = SpanCache(Intake(scheduler, policy, anchor, obstacle), planner, tally)
+    cache = SpanCache(
+        Intake(scheduler, policy, anchor, obstacle), planner, tally, scheduler.connector is not None
+    )
     scheduler.span_cache = scheduler.kv_cache_manager.span_cache = cache
     if scheduler.connector is not None:
         connector.attach(scheduler, planner.jobs, can_fill_holes=not obstacle)
@@ -52,14 +55,17 @@ def size_step(
 ) -> int:
     """vLLM's last word on how many tokens a request gets, whether it is running or waiting."""
     offered = original(self, request, num_computed_tokens, num_new_tokens)
-    job = _job(self, request)
-    return self.span_cache.planner.draft(job, num_computed_tokens, offered) if job and offered else offered
+    cache = getattr(self, "span_cache", None)
+    job = cache and cache.planner.jobs.get(request.request_id)
+    return cache.planner.draft(job, num_computed_tokens, offered) if cache and job and offered else offered
 
 
 def allocate_slots(
     original: Original, self: Any, request: Any, num_new_tokens: int, *args: Any, **kwargs: Any
 ) -> Any:
-    if cache := getattr(self, "span_cache", None):
+    cache = getattr(self, "span_cache", None)
+    # A connector's holes can make the first job in the middle of a step.
+    if cache and (cache.planner.jobs or cache.has_connector):
         return cache.planner.allocate(original, request, num_new_tokens, *args, **kwargs)
     return original(self, request, num_new_tokens, *args, **kwargs)
 
