@@ -17,7 +17,7 @@ def main() -> None:
     engine.run(
         [engine.prompt(Example("Ready?", ("A first request, so that neither side pays for it. " * 8,)))], GAP
     )
-    for number, (_, question, _) in enumerate(QUESTIONS[:5], 1):
+    for number, (_, question, expected) in enumerate(QUESTIONS[:5], 1):
         # Another document first each time, as from a retriever, is enough to miss the prefix cache.
         order = [names[-number], *rng.sample([name for name in names if name != names[-number]], 4)]
         print(f"[{number}/5] {question}", flush=True)
@@ -28,7 +28,7 @@ def main() -> None:
                 (first,), seconds = engine.run([prompt], gap)
                 (whole,), _ = engine.run([prompt], gap, max_tokens=32)
             sides[label] = (seconds, first.num_cached_tokens, " ".join(whole.outputs[0].text.split()))
-        results.append((question, order, len(prompt.token_ids), sides))
+        results.append((f"{question} (The documents say: {expected}.)", order, len(prompt.token_ids), sides))
     engine.close()
 
     for question, order, length, sides in results:
@@ -41,7 +41,9 @@ def main() -> None:
     print(
         f"\nThe first question stored the documents. After it, first tokens came {stock / spans:.1f}x as fast"
     )
-    print(f"on this {engine.device}. Reuse is approximate, so answers can differ: see `vllm-patches bench`.")
+    print(f"on this {engine.device}. Stock vLLM here is the same engine, with the patch taken out.")
+    print("So small a model errs either way, but reuse is approximate and can change an answer.")
+    print("`vllm-patches bench` measures how often.")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import re
 import time
 from pathlib import Path
 
-from openai import OpenAI
+from openai import APIConnectionError, OpenAI
 
 
 def retrieve(question: str, documents: list[str], count: int = 3) -> list[str]:
@@ -29,10 +29,13 @@ def main() -> None:
     files = sorted([*arguments.folder.glob("*.txt"), *arguments.folder.glob("*.md")])
     if not files:
         parser.error(f"{arguments.folder} has no .txt or .md files")
-    documents = [file.read_text(encoding="utf-8-sig") for file in files]
+    documents = [file.read_text(encoding="utf-8-sig", errors="replace") for file in files]
 
     client = OpenAI(base_url=arguments.url, api_key="none")
-    model = client.models.list().data[0].id
+    try:
+        model = client.models.list().data[0].id
+    except APIConnectionError:
+        parser.error(f"no server answers at {arguments.url}")
     for question in arguments.questions:
         content = [
             {"type": "text", "text": text, "cache_span": True} for text in retrieve(question, documents)

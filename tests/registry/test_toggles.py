@@ -95,6 +95,12 @@ def test_a_plugin_list_without_ours_gets_one_warning(registry, monkeypatch, log,
     assert len([line for line in log if "VLLM_PLUGINS" in line]) == warnings
 
 
+def test_a_slip_in_the_prefix_gets_a_did_you_mean_too(registry, monkeypatch, log):
+    monkeypatch.setenv("VLLM_PATCH_STRICT", "1")
+    arm(registry)
+    assert any("did you mean VLLM_PATCHES_STRICT?" in line for line in log)
+
+
 def test_a_misspelt_name_gets_one_did_you_mean(registry, monkeypatch, log):
     monkeypatch.setenv("VLLM_PATCHES_STRCIT", "1")
     arm(registry)

@@ -82,6 +82,7 @@ def test_the_data_is_never_overwritten(tmp_path, capsys):
 def test_scores():
     assert scores.kl(np.log([0.5, 0.5]), np.log([0.9, 0.1])) == pytest.approx(math.log(5 / 3))
     assert scores.f1("It is the Pink granite.", ["slate", "pink granite"]) == pytest.approx(2 / 3)
+    assert scores.estimate([3], per=[2]) == (1.5, None, None)
     mean, low, high = scores.estimate([0, 1] * 50)
     assert (mean, low, high) == pytest.approx((0.5, 0.4, 0.6), abs=0.015)
 

@@ -23,7 +23,10 @@ _LINES = {
 
 def table(rows: Sequence[Row]) -> str:
     def cell(value: Estimate | None, style: str) -> str:
-        return "-" if value is None else f"{value.mean:{style}} ({value.low:{style}}-{value.high:{style}})"
+        if value is None:
+            return "-"
+        interval = "" if value.low is None else f" ({value.low:{style}}-{value.high:{style}})"
+        return f"{value.mean:{style}}{interval}"
 
     lines = [["mean (95% interval)", *(name(row["gap"]) for row in rows)]]
     lines += [[label, *(cell(row[key], style) for row in rows)] for key, (label, style) in _LINES.items()]
@@ -43,7 +46,9 @@ def write_plot(path: Path, setup: dict[str, Any], rows: Sequence[Row]) -> None:
     axes = figure.subplots()
     for row in rows:
         x, y = row["warm_speed_up"], row["first_token_kl"] or Estimate(0, 0, 0)
-        x_error, y_error = ([[abs(v.mean - v.low)], [abs(v.high - v.mean)]] for v in (x, y))
+        x_error, y_error = (
+            [[0 if end is None else abs(v.mean - end)] for end in (v.low, v.high)] for v in (x, y)
+        )
         colour = "dimgrey" if row["gap"] is None else "tab:blue"
         axes.errorbar(x.mean, y.mean, y_error, x_error, "o", color=colour, capsize=3, clip_on=False)
         axes.annotate(name(row["gap"]), (x.mean, y.mean), (6, 6), textcoords="offset points")

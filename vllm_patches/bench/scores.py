@@ -10,11 +10,11 @@ import numpy as np
 
 
 class Estimate(NamedTuple):
-    """A mean, and its 95% interval."""
+    """A mean, and its 95% interval. One value gives no interval."""
 
     mean: float
-    low: float
-    high: float
+    low: float | None
+    high: float | None
 
 
 def estimate(values: Sequence[float], per: Sequence[float] | None = None) -> Estimate | None:
@@ -22,6 +22,8 @@ def estimate(values: Sequence[float], per: Sequence[float] | None = None) -> Est
     if not values:
         return None
     top, bottom = np.array(values, float), np.ones(len(values)) if per is None else np.array(per, float)
+    if len(top) == 1:
+        return Estimate(float(top[0] / bottom[0]), None, None)
     rng = np.random.default_rng(0)
     resampled = [
         top[picks].sum() / bottom[picks].sum()

@@ -1,13 +1,15 @@
 """Environment variables: how they are declared, parsed and spell-checked."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-_PREFIXES = ("VLLM_PATCHES_", "VLLM_V1_SPANS_")
+# Cut short, so that a slip in the prefix itself is noticed too.
+_PREFIXES = ("VLLM_PATCH", "VLLM_V1_SPAN", "VLLM_AR_FLASHINFER_WORK")
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
 
@@ -75,7 +77,7 @@ def unknown_names(known: Collection[str]) -> Iterator[tuple[str, str | None]]:
 
 
 def _stem(name: str) -> str:
-    return name.removeprefix("VLLM_PATCHES_").removeprefix("VLLM_V1_").upper()
+    return re.sub(r"^VLLM_(PATCH[A-Z]*|V1)_", "", name).upper()
 
 
 def plugin_is_shut_out() -> bool:

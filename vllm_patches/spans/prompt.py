@@ -27,6 +27,8 @@ def build_prompt(tokenizer: Any, parts: Iterable[str | Span]) -> Prompt:
 
     The prompt starts with the tokenizer's start token if it adds one, and the first part does not have it.
     """
+    if isinstance(tokenizer, str):
+        raise TypeError("tokenizer is an object, such as llm.get_tokenizer(), not a model's name")
     if isinstance(parts, str | Span):
         raise TypeError("parts is a list, such as ['intro', Span(document), 'question']")
     tokens: list[int] = []
