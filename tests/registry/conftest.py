@@ -1,7 +1,6 @@
 """A registry of its own for each test, and a small fake `vllm` on disk for it to patch."""
 
 import importlib
-import logging
 import os
 import sys
 import textwrap
@@ -109,14 +108,3 @@ def registry(site, monkeypatch):
     monkeypatch.setattr("vllm_patches._registry", registry)
     yield registry
     registry.revert_all()
-
-
-@pytest.fixture
-def log():
-    """The package's log lines, each after its level."""
-    lines = []
-    handler = logging.Handler()
-    handler.emit = lambda record: lines.append(f"{record.levelname} {record.getMessage()}")
-    logging.getLogger("vllm_patches").addHandler(handler)
-    yield lines
-    logging.getLogger("vllm_patches").removeHandler(handler)

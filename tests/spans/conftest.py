@@ -1,6 +1,5 @@
 import functools
 import importlib
-import logging
 
 import pytest
 
@@ -29,14 +28,3 @@ def reference(tiny):
     from tests.spans.reference import Reference
 
     return Reference(tiny("llama"), anchor=[1])
-
-
-@pytest.fixture
-def log():
-    """The package's log lines, each after its level."""
-    lines = []
-    handler = logging.Handler()
-    handler.emit = lambda record: lines.append(f"{record.levelname} {record.getMessage()}")
-    logging.getLogger("vllm_patches").addHandler(handler)
-    yield lines
-    logging.getLogger("vllm_patches").removeHandler(handler)
