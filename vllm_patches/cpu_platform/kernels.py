@@ -1,16 +1,14 @@
 """Torch stand-ins for the Triton kernels that take longest when interpreted, and where they all go."""
 
-import functools
 import hashlib
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
 import torch
-from triton.runtime.interpreter import InterpretedFunction
 
 from vllm_patches.core.patch import Target
-from vllm_patches.cpu_platform import experts
+from vllm_patches.cpu_platform import experts, interpreter
 
 
 def gumbel_sample(
@@ -58,16 +56,9 @@ class Ranks:
         ranks.copy_((logits >= logits.gather(1, ids.view(-1, 1))).sum(1))
 
 
-def interpret(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-    """If the program imported Triton before vLLM, Triton's own helpers were declared for a compiler."""
-    return _interpreted(function.fn)(*args, **kwargs)
-
-
-_interpreted = functools.cache(InterpretedFunction)
-
 _CPU_OPS = "vllm._cpu_ops" if find_spec("vllm._cpu_ops") else "vllm._custom_ops"
 TARGETS = (
-    Target("triton.runtime.jit", "JITFunction.__call__", wrap=interpret),
+    *interpreter.TARGETS,
     Target("vllm.v1.worker.gpu.sample.gumbel", "gumbel_sample", wrap=gumbel_sample),
     Target("vllm.v1.worker.gpu.sample.logprob", "compute_token_logprobs", wrap=token_logprobs),
     Target("vllm.v1.worker.gpu.sample.logprob", "_ranks_kernel", replace=lambda kernel: Ranks()),

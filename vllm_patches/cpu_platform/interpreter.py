@@ -1,0 +1,40 @@
+"""Triton's interpreter, which runs the model runner's small kernels once for every row of every step."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import triton.language as tl
+from triton.runtime import interpreter
+
+from vllm_patches.core.patch import Target
+
+_interpreted = functools.cache(interpreter.InterpretedFunction)
+_numpy_types: dict[str, Any] = {}
+
+
+def _interpret(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """If the program imported Triton before vLLM, Triton's own helpers were declared for a compiler."""
+    return _interpreted(function.fn)(*args, **kwargs)
+
+
+def _numpy_type(original: Callable[[Any], Any], triton_type: Any) -> Any:
+    """The original builds its whole table on each call."""
+    if type(triton_type) is not tl.dtype:
+        return original(triton_type)
+    if triton_type.name not in _numpy_types:
+        _numpy_types[triton_type.name] = original(triton_type)
+    return _numpy_types[triton_type.name]
+
+
+def _without_overflow_checks(options: Any) -> Any:
+    """They take several operations for each one checked, and outside debug mode the result is dropped."""
+    return dataclasses.replace(options, sanitize_overflow=False)
+
+
+TARGETS = (
+    Target("triton.runtime.jit", "JITFunction.__call__", wrap=_interpret),
+    Target(interpreter.__name__, "_get_np_dtype", wrap=_numpy_type),
+    Target(interpreter.__name__, "interpreter_builder.options", replace=_without_overflow_checks),
+)
