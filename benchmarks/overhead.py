@@ -13,6 +13,7 @@ from typing import Any
 
 from tests.spans.helpers import Case, doc, text
 from vllm_patches.bench.engine import Engine
+from vllm_patches.bench.samples import MODEL, REVISION
 from vllm_patches.bench.scores import estimate
 from vllm_patches.spans.engine.worker import SpanWorker
 from vllm_patches.spans.moves import moves
@@ -92,7 +93,7 @@ def scheduling(engine: Engine) -> bool:
 
 
 def main() -> int:
-    engine = Engine("HuggingFaceTB/SmolLM2-135M-Instruct", block_size=16)
+    engine = Engine(MODEL, revision=REVISION, block_size=16)
     met = {
         "within 1% of stock": end_to_end(engine),
         "under twice the cost a span at 1,000": scheduling(engine),

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from vllm_patches.bench.engine import Engine
+from vllm_patches.bench.samples import MODEL, REVISION
 from vllm_patches.spans.prompt import Prompt
 
 rng = random.Random(0)
@@ -88,7 +89,7 @@ def main() -> int:
     parts = ["latency", "long", "throughput"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {parts} (default: all)")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     if not set(arguments.parts) <= set(parts):
@@ -97,7 +98,8 @@ def main() -> int:
     # on page faults, more or fewer by what ran just before. These are M_MMAP_MAX and M_TRIM_THRESHOLD.
     for option, value in ((-4, 0), (-1, 2**31 - 1)):
         ctypes.CDLL(None).mallopt(option, value)
-    engine = Engine(arguments.model, max_model_len=8192, kv_cache_memory_bytes=4 << 30)
+    revision = REVISION if arguments.model == MODEL else None
+    engine = Engine(arguments.model, revision=revision, max_model_len=8192, kv_cache_memory_bytes=4 << 30)
     print(f"{arguments.model}, {engine.dtype}, {engine.device}")
     # Touch the pool and a full step's memory, or whichever side came first to a page would pay for it.
     engine.llm.collective_rpc(

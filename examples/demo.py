@@ -4,15 +4,14 @@ import random
 
 from vllm_patches.bench.data import Example
 from vllm_patches.bench.engine import Engine
-from vllm_patches.bench.samples import DOCUMENTS, QUESTIONS
+from vllm_patches.bench.samples import DOCUMENTS, MODEL, QUESTIONS, REVISION
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GAP = 32
 
 
 def main() -> None:
     print(f"Starting vLLM with {MODEL} (about a minute; the first run downloads 270 MB) ...", flush=True)
-    engine = Engine(MODEL, max_model_len=4096)
+    engine = Engine(MODEL, revision=REVISION, max_model_len=4096)
     rng, names, results = random.Random(0), list(DOCUMENTS)[:5], []
     engine.run(
         [engine.prompt(Example("Ready?", ("A first request, so that neither side pays for it. " * 8,)))], GAP

@@ -4,7 +4,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from vllm_patches.bench.samples import MODEL, REVISION
 
 _SHAPE = {
     "vocab_size": 512,
@@ -100,7 +100,7 @@ def build(name, folder, chat=False):
     model_type, differences = ARCHITECTURES[name]
     options = _SHAPE | differences
     if chat:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, revision=REVISION)
         tokenizer.save_pretrained(folder)
         options["vocab_size"] = len(tokenizer)
     torch.manual_seed(0)
@@ -121,7 +121,7 @@ def build(name, folder, chat=False):
 
 def build_with_vision(folder):
     """A LLaVA whose images are 16 pixels wide and take 4 tokens."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, revision=REVISION)
     tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
     images = transformers.CLIPImageProcessor(
         size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16}

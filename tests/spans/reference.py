@@ -9,11 +9,11 @@ import transformers
 
 
 class Reference:
-    def __init__(self, model, anchor):
-        config = transformers.AutoConfig.from_pretrained(model)
+    def __init__(self, model, anchor, revision=None):
+        config = transformers.AutoConfig.from_pretrained(model, revision=revision)
         eager = config.model_type in ("gpt_oss", "gptj", "llama4_text")
         self.model = transformers.AutoModelForCausalLM.from_pretrained(
-            model, dtype=torch.float32, attn_implementation="eager" if eager else "sdpa"
+            model, revision=revision, dtype=torch.float32, attn_implementation="eager" if eager else "sdpa"
         )
         self.anchor = anchor
 

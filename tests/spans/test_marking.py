@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.spans.helpers import CHAT_ANCHOR
+from vllm_patches.bench.samples import MODEL, REVISION
 from vllm_patches.spans import Span, build_prompt, chat, markers
 from vllm_patches.spans.anchor import anchor_tokens
 
@@ -18,9 +19,10 @@ TRIMMING = (
 def load(real_vllm):
     from transformers import AutoTokenizer
 
-    from tests.tiny_models import SMOLLM
+    def load(name=MODEL, **options):
+        return AutoTokenizer.from_pretrained(name, revision=REVISION if name == MODEL else None, **options)
 
-    return lambda name=SMOLLM, **options: AutoTokenizer.from_pretrained(name, **options)
+    return load
 
 
 @pytest.fixture(scope="module")

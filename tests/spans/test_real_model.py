@@ -3,7 +3,7 @@
 import pytest
 
 from tests.spans.helpers import CHAT_ANCHOR, Case, counter, difference, engine
-from vllm_patches.bench.samples import DOCUMENTS
+from vllm_patches.bench.samples import DOCUMENTS, MODEL, REVISION
 from vllm_patches.spans import Span, build_prompt, markers
 
 FIRST, SECOND, *_ = DOCUMENTS.values()
@@ -17,15 +17,12 @@ def marked(*texts):
 class TestSmolLM:
     @pytest.fixture(scope="class")
     def llm(self, real_vllm):
-        from tests.tiny_models import SMOLLM
-
-        with engine(SMOLLM, block_size=None, kv_cache_memory_bytes=256 << 20) as started:
+        with engine(MODEL, revision=REVISION, block_size=None, kv_cache_memory_bytes=256 << 20) as started:
             yield started
 
     @pytest.mark.parametrize("gap", [0, 32, 2000])
     def test_matches_the_reference_past_several_block_boundaries(self, llm, gap):
         from tests.spans.reference import Reference
-        from tests.tiny_models import SMOLLM
 
         tokenizer = llm.get_tokenizer()
         tail = f"\n{QUESTION}<|im_end|>\n<|im_start|>assistant\n"
@@ -33,7 +30,8 @@ class TestSmolLM:
         spans = markers.read(prompt.extra_args, len(prompt.token_ids)).spans
         case = Case(prompt.token_ids, [(span.start, span.end) for span in spans])
         output = case.run(llm, gap, max_tokens=130)
-        assert Reference(SMOLLM, tokenizer.encode(CHAT_ANCHOR)).error(output, case.spans, gap) < 1e-3
+        reference = Reference(MODEL, tokenizer.encode(CHAT_ANCHOR), REVISION)
+        assert reference.error(output, case.spans, gap) < 1e-3
 
     def test_llm_chat_shares_sources_with_build_prompt(self, llm):
         from vllm import SamplingParams

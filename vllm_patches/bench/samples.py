@@ -1,5 +1,8 @@
 """The built-in data. Everything in it is invented, so a model can only answer by reading."""
 
+# For the demo, the tests and the benchmarks. One revision, so that their results can be repeated.
+MODEL, REVISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+
 DOCUMENTS = {
     "lighthouse": (
         "The lighthouse on Skerry Point was finished in 1861, after three wrecks in a single winter. It is "
