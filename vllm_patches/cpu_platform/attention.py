@@ -1,5 +1,6 @@
 """vLLM's Triton attention backend, with its cache layout, and torch in place of its kernels."""
 
+import functools
 from typing import Any
 
 import torch
@@ -117,10 +118,17 @@ class TorchAttention(TritonAttentionImpl):
 
 
 def _mask(count: int, length: int, window: int, repeats: int, dtype: torch.dtype) -> torch.Tensor:
+    # Masks differ in length only by zeros on the left, so rows and layers can share one.
+    mask = _causal_mask(count, 1 << (length - 1).bit_length(), repeats, dtype)[:, -length:]
+    if count > 1 and 0 < window < length:
+        hidden = torch.full((count, count), -torch.inf, dtype=dtype).tril(length - count - window)
+        mask = mask.clone()
+        mask[:, :count] += hidden.repeat(repeats, 1)
+    return mask
+
+
+@functools.lru_cache(maxsize=8)
+def _causal_mask(count: int, length: int, repeats: int, dtype: torch.dtype) -> torch.Tensor:
     mask = torch.zeros(repeats, count, length, dtype=dtype)
-    if count > 1:
-        hidden = torch.full((count, count), -torch.inf, dtype=dtype)
-        mask[:, :, -count:] = hidden.triu(1)
-        if 0 < window < length:
-            mask[:, :, :count] += hidden.tril(length - count - window)
+    mask[:, :, -count:] = torch.full((count, count), -torch.inf, dtype=dtype).triu(1)
     return mask.view(-1, length)

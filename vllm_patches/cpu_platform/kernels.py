@@ -56,12 +56,32 @@ class Ranks:
         ranks.copy_((logits >= logits.gather(1, ids.view(-1, 1))).sum(1))
 
 
+class Writes:
+    """Copies runs of values into a table's rows. Writes to several tables at once go to the interpreter."""
+
+    def __init__(self, kernel: Any) -> None:
+        self.kernel = kernel
+
+    def __getitem__(self, grid: Any) -> Callable[..., None]:
+        def launch(table: torch.Tensor, stride: Any, *args: Any, **kwargs: Any) -> None:
+            if kwargs.get("MULTI_GROUP"):
+                self.kernel[grid](table, stride, *args, **kwargs)
+                return
+            (rows, starts, values, ends, *_), cells, first = args, table.view(-1), 0
+            for row, start, end in zip(*(x[: grid[0]].tolist() for x in (rows, starts, ends)), strict=True):
+                cells.narrow(0, row * stride + start, end - first).copy_(values[first:end])
+                first = end
+
+        return launch
+
+
 _CPU_OPS = "vllm._cpu_ops" if find_spec("vllm._cpu_ops") else "vllm._custom_ops"
 TARGETS = (
     *interpreter.TARGETS,
     Target("vllm.v1.worker.gpu.sample.gumbel", "gumbel_sample", wrap=gumbel_sample),
     Target("vllm.v1.worker.gpu.sample.logprob", "compute_token_logprobs", wrap=token_logprobs),
     Target("vllm.v1.worker.gpu.sample.logprob", "_ranks_kernel", replace=lambda kernel: Ranks()),
+    Target("vllm.v1.worker.gpu.buffer_utils", "_apply_write_kernel", replace=Writes),
     Target(_CPU_OPS, "cpu_prepack_moe_weight", wrap=experts.prepack),
     Target(_CPU_OPS, "cpu_fused_moe", wrap=experts.fused_moe),
 )

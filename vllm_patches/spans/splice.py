@@ -22,15 +22,27 @@ class Layer:
 
     def read(self, slots: torch.Tensor) -> torch.Tensor:
         """[tokens, heads, K then V], in float32."""
-        return self._bits()[self._index(slots)].view(self.cache.dtype).float()
+        rows = self._rows()
+        found = self._bits()[self._index(slots)] if rows is None else rows.index_select(0, slots)
+        return found.view(self.cache.dtype).float()
 
     def write(self, slots: torch.Tensor, values: torch.Tensor) -> None:
         if self.cache.element_size() == 1:
             # An fp8 scale is one factor for a head, so it commutes with the turn. But a turn can overflow.
             limit = torch.finfo(self.cache.dtype).max
             values = values.clamp(-limit, limit)
-        bits = self._bits()
-        bits[self._index(slots)] = values.to(self.cache.dtype).view(bits.dtype)
+        bits, rows = self._bits(), self._rows()
+        values = values.to(self.cache.dtype).view(bits.dtype)
+        if rows is None:
+            bits[self._index(slots)] = values
+        else:
+            rows.index_copy_(0, slots, values)
+
+    def _rows(self) -> torch.Tensor | None:
+        """One row a slot, if slots are evenly spaced. That is quicker to index."""
+        if self.cache.stride(0) != self.cache.shape[2] * self.cache.stride(2):
+            return None
+        return self._bits().transpose(1, 2).view(-1, self.cache.shape[1], self.cache.shape[3])
 
     def _bits(self) -> torch.Tensor:
         return self.cache.view(torch.uint8) if self.cache.element_size() == 1 else self.cache
