@@ -16,7 +16,8 @@ def marked(*texts):
 
 class TestSmolLM:
     @pytest.fixture(scope="class")
-    def llm(self, real_vllm):
+    @classmethod
+    def llm(cls, real_vllm):
         with engine(MODEL, revision=REVISION, block_size=None, kv_cache_memory_bytes=256 << 20) as started:
             yield started
 
