@@ -1,6 +1,6 @@
-"""First-token KL for several anchors, at the default gap.
+"""First-token KL for several anchors.
 
-python -m benchmarks.anchors MODEL [--data FILE] [--questions 100] [--dtype bfloat16]
+python -m benchmarks.anchors MODEL [--data FILE] [--questions 100] [--gap 32] [--dtype bfloat16]
 """
 
 import argparse
@@ -9,14 +9,13 @@ from pathlib import Path
 from vllm_patches.bench import data, measure, scores
 from vllm_patches.bench.engine import Engine
 
-GAP = 32
-
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--data", type=Path)
     parser.add_argument("--questions", type=int, default=100)
+    parser.add_argument("--gap", type=int, default=32)
     parser.add_argument("--dtype", default="bfloat16")
     arguments = parser.parse_args()
     engine = Engine(arguments.model, dtype=arguments.dtype)
@@ -43,7 +42,7 @@ def main() -> None:
     prompts = [engine.prompt(example) for example in data.load(arguments.data, 4, arguments.questions)]
     stock = measure.answer(engine, prompts, None, batch=4, tokens=1).first_tokens
     for label, intake.anchor in anchors.items():
-        found = measure.answer(engine, prompts, GAP, batch=4, tokens=1).first_tokens
+        found = measure.answer(engine, prompts, arguments.gap, batch=4, tokens=1).first_tokens
         pairs = list(zip(stock, found, strict=True))
         kl = scores.estimate([scores.kl(*pair) for pair in pairs])
         interval = f"{kl.mean:.3f} ({kl.low:.3f}-{kl.high:.3f})"

@@ -56,8 +56,7 @@ def write_plot(path: Path, setup: dict[str, Any], rows: Sequence[Row]) -> None:
     axes.set(xlabel="speed-up of the first token, warm", ylabel="first-token KL (lower is better)")
     axes.set(xlim=(0, None), ylim=(0, None))
     model = Path(setup["model"]).name
-    axes.set_title(
-        f"{model} on {setup['device']}, {setup['questions']} questions, 95% intervals", fontsize=10
-    )
+    questions = f"{setup['questions']} questions ({setup['timed']} timed)"
+    axes.set_title(f"{model} on {setup['device']}, {questions}, 95% intervals", fontsize=10)
     axes.grid(alpha=0.3)
     figure.savefig(path)
