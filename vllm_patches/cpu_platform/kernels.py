@@ -67,7 +67,8 @@ class Writes:
             if kwargs.get("MULTI_GROUP"):
                 self.kernel[grid](table, stride, *args, **kwargs)
                 return
-            (rows, starts, values, ends, *_), cells, first = args, table.view(-1), 0
+            rows, starts, values, ends = args[:4]
+            cells, first = table.view(-1), 0
             for row, start, end in zip(*(x[: grid[0]].tolist() for x in (rows, starts, ends)), strict=True):
                 cells.narrow(0, row * stride + start, end - first).copy_(values[first:end])
                 first = end
