@@ -19,7 +19,7 @@ def apply() -> None:
 def cpu_platform() -> str | None:
     if not os.environ.get("VLLM_PATCHES_CPU_PLATFORM"):
         return None
-    from vllm_patches.cpu_platform import activate
+    from vllm_patches_cpu import activate
 
     return activate()
 

@@ -11,11 +11,11 @@ from collections.abc import Callable
 
 import torch
 
-from vllm_patches.spans.kernel import TritonSplicer
-from vllm_patches.spans.moves import moves
-from vllm_patches.spans.rope import Rope
-from vllm_patches.spans.splice import Layer, TorchSplicer, upload
-from vllm_patches.spans.step import Copy, Step
+from vllm_patches.spans.kv.moves import moves
+from vllm_patches.spans.kv.rope import Rope
+from vllm_patches.spans.kv.torch_splice import Layer, TorchSplicer, upload
+from vllm_patches.spans.kv.triton_splice import TritonSplicer
+from vllm_patches.spans.planning.step import Copy, Step
 
 BLOCK, SPAN, GAP = 64, 500, 32
 

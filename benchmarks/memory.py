@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
-from vllm_patches.spans import splice
-from vllm_patches.spans.moves import moves
-from vllm_patches.spans.rope import Rope
-from vllm_patches.spans.step import Copy, Step
+from vllm_patches.spans.kv import torch_splice as splice
+from vllm_patches.spans.kv.moves import moves
+from vllm_patches.spans.kv.rope import Rope
+from vllm_patches.spans.planning.step import Copy, Step
 
 TARGET_MIB = 64
 BLOCK, LONGEST = 16, 1 << 18

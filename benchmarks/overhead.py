@@ -15,9 +15,9 @@ from tests.spans.helpers import Case, doc, text
 from vllm_patches.bench.engine import Engine
 from vllm_patches.bench.samples import MODEL, REVISION
 from vllm_patches.bench.scores import estimate
-from vllm_patches.spans.engine.worker import SpanWorker
-from vllm_patches.spans.moves import moves
-from vllm_patches.spans.prompt import Prompt
+from vllm_patches.spans.kv.moves import moves
+from vllm_patches.spans.prompt.builder import Prompt
+from vllm_patches.spans.vllm_hooks.worker import SpanWorker
 
 SPAN, GAP = 100, 32
 

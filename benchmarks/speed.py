@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 from vllm_patches.bench.engine import Engine
 from vllm_patches.bench.samples import MODEL, REVISION
-from vllm_patches.spans.prompt import Prompt
+from vllm_patches.spans.prompt.builder import Prompt
 
 rng = random.Random(0)
 missed: list[str] = []

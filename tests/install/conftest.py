@@ -26,7 +26,7 @@ def clone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clone")
     for name in ("setup.cfg", "setup.py", "README.md", "LICENSE", "_vllm_patches_plugin.py"):
         shutil.copy(ROOT / name, folder)
-    for name in ("vllm_patches", "examples"):
+    for name in ("vllm_patches", "vllm_patches_cpu", "examples"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
     for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "Copy the working tree"]):

@@ -15,10 +15,10 @@ from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, KVConnectorOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
-from vllm_patches.spans.engine import scheduler as wrappers
-from vllm_patches.spans.engine.worker import SpanWorker, Window
-from vllm_patches.spans.moves import moves
-from vllm_patches.spans.policies import SpanAware
+from vllm_patches.spans.kv.moves import moves
+from vllm_patches.spans.planning.policies import SpanAware
+from vllm_patches.spans.vllm_hooks import scheduler as wrappers
+from vllm_patches.spans.vllm_hooks.worker import SpanWorker, Window
 
 BLOCK = 16
 ANCHOR = [1, 3, 4, 5, 6] * 4

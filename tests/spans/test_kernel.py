@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.spans.helpers import Case, doc, engine, text
-from vllm_patches.spans.step import Copy, Step
+from vllm_patches.spans.planning.step import Copy, Step
 
 pytestmark = pytest.mark.usefixtures("real_vllm")
 
@@ -16,7 +16,7 @@ def make_layers(dtype, ropes, key_size=24, value_size=40):
     """Views into one buffer, slots before heads, in two groups."""
     import torch
 
-    from vllm_patches.spans.splice import Layer
+    from vllm_patches.spans.kv.torch_splice import Layer
 
     torch.manual_seed(0)
     buffer = (100 * torch.randn(9, len(ropes), 16, 3, key_size + value_size)).clamp(-440, 440)
@@ -25,7 +25,7 @@ def make_layers(dtype, ropes, key_size=24, value_size=40):
 
 
 def rope(pairs, base, interleaved=False):
-    from vllm_patches.spans.rope import Rope
+    from vllm_patches.spans.kv.rope import Rope
 
     return Rope(tuple(base ** (-i / pairs) for i in range(pairs)), interleaved)
 
@@ -51,9 +51,9 @@ def correct_rounding(monkeypatch):
 def test_kernel_matches_torch_and_touches_nothing_else(dtype):
     import torch
 
-    from vllm_patches.spans.kernel import TritonSplicer
-    from vllm_patches.spans.moves import moves
-    from vllm_patches.spans.splice import TorchSplicer
+    from vllm_patches.spans.kv.moves import moves
+    from vllm_patches.spans.kv.torch_splice import TorchSplicer
+    from vllm_patches.spans.kv.triton_splice import TritonSplicer
 
     ropes = [rope(12, 1e4), rope(12, 1e4, True), rope(12, 1e6), rope(5, 1e4, True), rope(5, 1e4), rope(0, 1)]
     copies = [Copy(3, 30, 5, ([2, 1], [7, 8])), Copy(31, 41, 0, ([1], [8]))]
@@ -91,7 +91,7 @@ def test_a_far_turn_is_exact():
 def test_long_copies_come_in_bounded_batches():
     import torch
 
-    from vllm_patches.spans.moves import moves
+    from vllm_patches.spans.kv.moves import moves
 
     blocks = list(range(10_000))
     batches = list(moves([Step((blocks[5000:],), [], [Copy(7, 70_007, 2, (blocks[:5000],))], False)], 16))
@@ -102,9 +102,9 @@ def test_long_copies_come_in_bounded_batches():
 COMPILE = """
 import torch, triton
 from triton.backends.compiler import GPUTarget
-from vllm_patches.spans.kernel import Launch, splice_kernel
-from vllm_patches.spans.rope import Rope
-from vllm_patches.spans.splice import Layer
+from vllm_patches.spans.kv.triton_splice import Launch, splice_kernel
+from vllm_patches.spans.kv.rope import Rope
+from vllm_patches.spans.kv.torch_splice import Layer
 
 for dtype, name, rope in [
     (torch.bfloat16, "bf16", Rope((0.5,) * 64)),
@@ -133,8 +133,8 @@ def test_kernel_compiles_for_sm_90_with_wide_loads_and_stores(tmp_path):
 
 
 def test_a_kernel_that_fails_the_self_check_gives_way_to_torch(tiny, reference, log, monkeypatch):
-    monkeypatch.setattr("vllm_patches.spans.self_check.KERNEL_DEVICES", ("cpu",))
-    monkeypatch.setattr("vllm_patches.spans.kernel._fixed_point", lambda frequency: 0)
+    monkeypatch.setattr("vllm_patches.spans.worker.self_check.KERNEL_DEVICES", ("cpu",))
+    monkeypatch.setattr("vllm_patches.spans.kv.triton_splice._fixed_point", lambda frequency: 0)
     case = Case.of(text(0, 9), doc(1, 60), text(2, 5))
     with engine(tiny("llama")) as llm:
         assert reference.error(case.run(llm, 0), case.spans, 0) < 1e-3

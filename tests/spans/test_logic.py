@@ -7,11 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vllm_patches.spans import GapPolicy, markers, plan, policies, register_gap_policy
-from vllm_patches.spans.keys import ApproximateHasher, Document
-from vllm_patches.spans.markers import Marked
-from vllm_patches.spans.plan import Skip
-from vllm_patches.spans.step import walk
+from vllm_patches.spans import GapPolicy, register_gap_policy
+from vllm_patches.spans.planning import plan, policies
+from vllm_patches.spans.planning.keys import ApproximateHasher, Document
+from vllm_patches.spans.planning.plan import Skip
+from vllm_patches.spans.planning.step import walk
+from vllm_patches.spans.prompt import markers
+from vllm_patches.spans.prompt.markers import Marked
 
 quick = settings(derandomize=True, max_examples=200, database=None, deadline=None)
 edges = st.lists(st.integers(0, 60), unique=True).map(sorted)

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 from tests.spans.helpers import CHAT_ANCHOR
 from vllm_patches.bench.samples import MODEL, REVISION
-from vllm_patches.spans import Span, build_prompt, chat, markers
-from vllm_patches.spans.anchor import anchor_tokens
+from vllm_patches.spans import Span, build_prompt
+from vllm_patches.spans.planning.anchor import anchor_tokens
+from vllm_patches.spans.prompt import chat, markers
 
 DOCUMENT = "The lighthouse on Skerry Point was built from granite, and its lamp burned whale oil until 1887."
 TRIMMING = (

@@ -4,7 +4,8 @@ import pytest
 
 from tests.spans.helpers import CHAT_ANCHOR, Case, counter, difference, engine
 from vllm_patches.bench.samples import DOCUMENTS, MODEL, REVISION
-from vllm_patches.spans import Span, build_prompt, markers
+from vllm_patches.spans import Span, build_prompt
+from vllm_patches.spans.prompt import markers
 
 FIRST, SECOND, *_ = DOCUMENTS.values()
 QUESTION = "Summarise both documents in detail."

@@ -40,7 +40,7 @@ def source_contents(llm, document):
     """The stored KV of a document, read from the pool."""
     import torch
 
-    from vllm_patches.spans.keys import Document
+    from vllm_patches.spans.planning.keys import Document
 
     pool = scheduler_of(llm).kv_cache_manager.block_pool
     hashes = Document([1, *document], b"None", 16).hashes

@@ -105,7 +105,7 @@ def test_promise_8_learned_positions_get_exact_output_and_one_warning(real_vllm,
 
 @pytest.mark.parametrize("fault", ["base", "style"])
 def test_promise_8_a_wrong_rotation_fails_the_self_check_and_strict_mode_stops(tiny, monkeypatch, fault):
-    from vllm_patches.spans import rope
+    from vllm_patches.spans.kv import rope
 
     found = rope.candidates
 

@@ -11,7 +11,7 @@ from vllm_patches.bench.data import BenchError, Example
 from vllm_patches.core import settings
 from vllm_patches.core.log import logger
 from vllm_patches.spans import Span, build_prompt
-from vllm_patches.spans.prompt import Prompt
+from vllm_patches.spans.prompt.builder import Prompt
 
 _PLACE = "SPANCACHEPLACE"
 _INSTRUCTION = "Answer the question from the documents, in a few words."

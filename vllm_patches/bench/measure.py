@@ -12,7 +12,7 @@ from vllm_patches.bench import scores
 from vllm_patches.bench.data import BenchError, Example
 from vllm_patches.bench.engine import Engine
 from vllm_patches.bench.scores import Estimate, estimate
-from vllm_patches.spans.prompt import Prompt
+from vllm_patches.spans.prompt.builder import Prompt
 
 ANSWER_TOKENS = 24
 Row = dict[str, Any]

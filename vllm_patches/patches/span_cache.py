@@ -28,7 +28,7 @@ _WRAPS = {
         "record metrics:record scheduler_stats mm_cache_stats engine_idx",
         "log metrics:log",
     ],
-    "vllm.v1.engine.core:EngineCore": ["__init__ start:start_engine"],
+    "vllm.v1.engine.core:EngineCore": ["__init__ engine_start:start_engine"],
     "vllm.v1.core.sched.scheduler:Scheduler": [
         "add_request scheduler:add_request request",
         "_reserve_prefill_lookahead scheduler:size_step request num_computed_tokens num_new_tokens",
@@ -57,7 +57,7 @@ _WRAPS = {
 
 def _target(owner: str, method: str, wrapper: str, *params: str) -> Target:
     module, cls = owner.split(":")
-    return Target(module, f"{cls}.{method}", wrap=f"vllm_patches.spans.engine.{wrapper}", params=params)
+    return Target(module, f"{cls}.{method}", wrap=f"vllm_patches.spans.vllm_hooks.{wrapper}", params=params)
 
 
 PATCH = Patch(

@@ -1,0 +1,1 @@
+"""Worker processes: tensors. Cache layouts, RoPE, and the splice in torch and in Triton."""

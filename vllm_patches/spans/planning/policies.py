@@ -1,0 +1,93 @@
+"""Gap policies: which tokens of a request's spans are recomputed in place."""
+
+import abc
+import inspect
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+from vllm_patches.spans import settings
+from vllm_patches.spans.prompt.markers import is_integer
+
+
+class GapPolicy(abc.ABC):
+    """Built once in the engine's process, with the keys of `--gap-policy-config` as keyword arguments."""
+
+    @abc.abstractmethod
+    def get_gaps(
+        self, request: Any, num_computed_tokens: int, num_external_tokens: int
+    ) -> list[tuple[int, int]]:
+        """Increasing half-open intervals of the prompt to recompute.
+
+        `request` is vLLM's, with `request.spans` added: a list of (start, end). The result must not
+        depend on what is cached, so this is asked once, as if all were: `num_computed_tokens` is the prompt's
+        length, and `num_external_tokens` the number of its tokens in spans.
+        """
+
+
+class NoGaps(GapPolicy):
+    def get_gaps(
+        self, request: Any, num_computed_tokens: int, num_external_tokens: int
+    ) -> list[tuple[int, int]]:
+        return []
+
+
+class SpanAware(GapPolicy):
+    def __init__(self, gap_length: int | None = None) -> None:
+        self.gap_length = settings.GAP_LENGTH.read() if gap_length is None else gap_length
+        if not is_integer(self.gap_length) or self.gap_length < 0:
+            raise ValueError(f"gap_length must be a whole number, 0 or more, not {gap_length!r}")
+
+    def get_gaps(
+        self, request: Any, num_computed_tokens: int, num_external_tokens: int
+    ) -> list[tuple[int, int]]:
+        return [(start, min(start + self.gap_length, end)) for start, end in request.spans]
+
+
+BUILT_IN: Mapping[str, type[GapPolicy]] = {"none": NoGaps, "span_aware": SpanAware}
+registered: dict[str, type[GapPolicy]] = {}
+
+
+def register_gap_policy(name: str, cls: type[GapPolicy]) -> None:
+    """Make `cls` available as `gap_policy_name=name`. Engines started later get it, in whatever process."""
+    if not isinstance(name, str) or not name or ":" in name or name in BUILT_IN:
+        raise ValueError(
+            f"gap policy name {name!r}: expected text without a colon, other than {_list(BUILT_IN)}"
+        )
+    registered[name] = _checked(cls)
+
+
+def default_name() -> str:
+    return "span_aware" if settings.GAP_POLICY_ENABLE.read() else "none"
+
+
+def find(name: str) -> type[GapPolicy]:
+    known = {**BUILT_IN, **registered}
+    if isinstance(name, str) and name in known:
+        return known[name]
+    if not isinstance(name, str) or ":" not in name:
+        raise ValueError(f"unknown gap policy {name!r}; valid names: {_list(known)}, or module:Class")
+    try:
+        return _checked(pkgutil.resolve_name(name))
+    except (ImportError, AttributeError, TypeError) as error:
+        raise ValueError(f"gap policy {name!r} cannot be loaded: {error}") from error
+
+
+def create(name: str, cls: type[GapPolicy], config: Mapping[str, Any]) -> GapPolicy:
+    signature = inspect.signature(cls)
+    try:
+        signature.bind(**config)
+    except TypeError as error:
+        valid = _list(signature.parameters) or "it takes none"
+        raise ValueError(f"gap_policy_config for {name!r}: {error}; valid keys: {valid}") from None
+    return cls(**config)
+
+
+def _checked(cls: Any) -> type[GapPolicy]:
+    if not (inspect.isclass(cls) and issubclass(cls, GapPolicy)) or inspect.isabstract(cls):
+        raise TypeError(f"{cls!r} is not a subclass of GapPolicy that defines get_gaps")
+    return cls
+
+
+def _list(names: Mapping[str, Any]) -> str:
+    return ", ".join(sorted(names))

@@ -1,0 +1,1 @@
+"""Front end: from text and chat messages to the token indices of spans."""

@@ -1,0 +1,1 @@
+"""Engine process: admitting requests, following their progress, and counting what was reused."""

@@ -1,0 +1,1 @@
+"""Engine process: the stored spans, in blocks of vLLM's own pool."""

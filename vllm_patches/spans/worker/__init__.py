@@ -1,0 +1,1 @@
+"""Worker processes: the rows of a batch, calibration and the self-check."""
