@@ -1,5 +1,6 @@
 """Small, guarded patches for vLLM. Importing this package arms the enabled ones."""
 
+from vllm_patches.core.notes import note
 from vllm_patches.core.patch import NotNeeded, Patch, Status, Target, Unsupported
 from vllm_patches.core.registry import registry as _registry
 from vllm_patches.core.settings import Setting
@@ -13,6 +14,7 @@ __all__ = [
     "Target",
     "Unsupported",
     "apply_all",
+    "note",
     "register",
     "revert_all",
     "status",

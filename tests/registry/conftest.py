@@ -106,5 +106,6 @@ def site(tmp_path, monkeypatch):
 def registry(site, monkeypatch):
     registry = Registry()
     monkeypatch.setattr("vllm_patches._registry", registry)
+    monkeypatch.setattr("vllm_patches.core.notes.registry", registry)
     yield registry
     registry.revert_all()

@@ -4,8 +4,8 @@ import inspect
 from typing import Any
 
 from vllm_patches.core.imports import module_exists
+from vllm_patches.core.notes import note
 from vllm_patches.core.patch import NotNeeded, Patch, Target
-from vllm_patches.core.registry import registry
 from vllm_patches.patches._devices import followers
 
 _V1 = "vllm.v1.worker.gpu_model_runner"
@@ -34,7 +34,7 @@ def _unless_portable(sync_device: Any) -> None:
 def _note_what_is_gone(constructor: Any) -> None:
     if not module_exists(_V1):
         gone = "not_needed: vLLM no longer has _sync_device or _init_device_properties"
-        registry.note(PATCH.name, "gone", f"device names, streams and events follow the runner; {gone}")
+        note(PATCH.name, "gone", f"device names, streams and events follow the runner; {gone}")
 
 
 PATCH = Patch(

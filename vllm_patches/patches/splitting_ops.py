@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm_patches.core.log import logger
+from vllm_patches.core.notes import note
 from vllm_patches.core.patch import Patch, Target
-from vllm_patches.core.registry import registry
 from vllm_patches.core.settings import Setting
 from vllm_patches.patches import _splitting
 
@@ -25,7 +25,7 @@ def _complete_list(original: Callable[..., Any], config: Any, *args: Any, **kwar
             config.splitting_ops = after
             changes = _splitting.describe(before, after)
             logger.info("splitting_ops: %s", changes)
-            registry.note(PATCH.name, "changes", changes)
+            note(PATCH.name, "changes", changes)
     return result
 
 

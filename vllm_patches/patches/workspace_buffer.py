@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from vllm_patches.core.notes import note
 from vllm_patches.core.patch import NotNeeded, Patch, Target
-from vllm_patches.core.registry import registry
 from vllm_patches.patches._workspace import budget, errors, sizing
 from vllm_patches.patches._workspace.size import SIZE, format_size
 
@@ -29,7 +29,7 @@ def _buffer(label: str, module: str, attribute: str, versions: str = "", **chang
             raise NotNeeded(f"this vLLM has no {sizing.VLLM_VARIABLE}")
         size = format_size(sizing.raise_constant(original) if isinstance(original, int) else SIZE.read())
         exact = is_main or isinstance(original, int)
-        registry.note(PATCH.name, label, f"{label}: {size}{'' if exact else ' or more'}")
+        note(PATCH.name, label, f"{label}: {size}{'' if exact else ' or more'}")
 
     change = change or {"replace": sizing.raise_constant}
     return Target(module, attribute, versions=versions, optional=bool(versions), check=reached, **change)
