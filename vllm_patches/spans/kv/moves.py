@@ -26,7 +26,7 @@ def moves(steps: Sequence[Step], block_size: int) -> Iterator[torch.Tensor]:
         return (used - len(blocks[0])) * block_size
 
     for step in steps:
-        target = place(step.blocks) if step.copies else 0
+        target = place(step.block_ids) if step.copies else 0
         for start, end, offset, blocks in step.copies:
             runs.append((end - start, start - offset, place(blocks) + offset, target + start))
     if not runs:

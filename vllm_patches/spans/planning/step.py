@@ -15,7 +15,7 @@ class Row(NamedTuple):
     start: int
     end: int
     tokens: Sequence[int] | None = None
-    blocks: Blocks | None = None
+    block_ids: Blocks | None = None
 
 
 class Copy(NamedTuple):
@@ -24,16 +24,16 @@ class Copy(NamedTuple):
     start: int
     end: int
     offset: int
-    blocks: Blocks
+    block_ids: Blocks
 
 
 class Step(NamedTuple):
-    """The copies run first. If `final`, the last row is the request itself, and it goes on as any other."""
+    """The copies run first. If `is_last`, the last row is the request itself, and it goes on as any other."""
 
-    blocks: Blocks
+    block_ids: Blocks
     rows: list[Row]
     copies: list[Copy]
-    final: bool
+    is_last: bool
 
 
 class Walk(NamedTuple):

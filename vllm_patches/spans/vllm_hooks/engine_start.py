@@ -11,9 +11,22 @@ from vllm_patches.spans.planning.anchor import anchor_tokens
 from vllm_patches.spans.vllm_hooks import arguments, scheduler, support
 from vllm_patches.spans.vllm_hooks.support import Obstacle
 
+_starting: list[Any] = []
 
-def start_engine(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
-    original(self, *args, **kwargs)
+
+def initialize_kv_caches(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(self, *args, **kwargs)
+    _starting[:] = [self]
+    return result
+
+
+def get_kv_connector(original: Callable[..., Any], self: Any) -> Any:
+    if _starting:
+        _start(_starting.pop())
+    return original(self)
+
+
+def _start(self: Any) -> None:
     from vllm.v1.core.sched.scheduler import Scheduler
 
     config = self.vllm_config

@@ -10,6 +10,7 @@ from vllm_patches.core.log import logger
 from vllm_patches.spans import settings
 from vllm_patches.spans.prompt import chat, markers
 from vllm_patches.spans.prompt.markers import Markers
+from vllm_patches.spans.vllm_hooks import front_end
 
 Original = Callable[..., Any]
 
@@ -20,6 +21,7 @@ _FROM_CHAT = "span_markers"
 def process_inputs(
     original: Original, self: Any, request_id: str, prompt: Any, *args: Any, **kwargs: Any
 ) -> Any:
+    front_end.check_wrappers(self)
     request = original(self, request_id, prompt, *args, **kwargs)
     if (params := request.sampling_params) is None:
         return request
@@ -28,6 +30,8 @@ def process_inputs(
     if found is not None:
         params.extra_args = {key: value for key, value in given.items() if key not in markers.KEYS}
         params.extra_args.update(markers.write(found))
+        if found.spans or found.fallback:
+            front_end.track(self, request)
     return request
 
 

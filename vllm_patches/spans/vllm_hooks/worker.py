@@ -39,8 +39,10 @@ class SpanWorker:
             ids = [f"\0span-row-{len(self.virtual_ids) + i}" for i in range(len(step.rows) - 1)]
             self.virtual_ids += ids
             for row_id, row in zip([*ids, request_id], step.rows, strict=True):
-                if step.final and row_id == request_id:
-                    new = dataclasses.replace(request, block_ids=step.blocks, num_computed_tokens=row.start)
+                if step.is_last and row_id == request_id:
+                    new = dataclasses.replace(
+                        request, block_ids=step.block_ids, num_computed_tokens=row.start
+                    )
                 else:
                     new = self._virtual(request, row_id, row, step)
                 expanded.scheduled_new_reqs.append(new)
@@ -56,9 +58,20 @@ class SpanWorker:
             prompt_token_ids=[],
             prefill_token_ids=Window(row.start, tokens),
             sampling_params=prefill_only(),
-            block_ids=tuple(table[: -(-row.end // self.block_size)] for table in row.blocks or step.blocks),
+            block_ids=tuple(
+                table[: -(-row.end // self.block_size)] for table in row.block_ids or step.block_ids
+            ),
             num_computed_tokens=row.start,
         )
+
+
+def attach(runner: Any, block_size: int) -> SpanWorker:
+    runner.span_worker = SpanWorker(block_size)
+    return runner.span_worker
+
+
+def lost_wrapper(runner: Any) -> str:
+    return ""
 
 
 def execute_model(original: Original, self: Any, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
@@ -73,10 +86,8 @@ def update_requests(original: Original, self: Any, scheduler_output: Any) -> Non
     # After the original, which may zero the new blocks.
     original(self, scheduler_output)
     if steps := getattr(scheduler_output, "span_steps", None):
-        from vllm_patches.spans.kv.moves import moves
-
-        for batch in moves(list(steps.values()), self.span_worker.block_size):
-            self.span_worker.splice(batch)
+        if any(step.copies for step in steps.values()):
+            self.span_worker.splice(list(steps.values()))
 
 
 def add_request(

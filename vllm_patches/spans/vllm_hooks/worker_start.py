@@ -9,6 +9,7 @@ from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
 from vllm_patches.core.registry import registry
 from vllm_patches.spans.kv import rope
+from vllm_patches.spans.kv.moves import moves
 from vllm_patches.spans.kv.torch_splice import Layer
 from vllm_patches.spans.planning.step import Blocks, Row, Step
 from vllm_patches.spans.vllm_hooks.outputs import prefill_only
@@ -40,7 +41,8 @@ def prepare(worker: Any, block_size: int) -> Report:
         # Before anything that can fail in one worker alone, since the others would wait for it.
         _compute(worker, blocks, length)
         layers, ropes = list(_layers(runner)), rope.candidates(runner.get_model())
-        runner.span_worker.splice, report = self_check.run(layers, ropes, blocks, block_size, length)
+        splicer, report = self_check.run(layers, ropes, blocks, block_size, length)
+        runner.span_worker.splice = lambda steps: [splicer(batch) for batch in moves(steps, block_size)]
         return report
     except Failed as error:
         return Report(failure=str(error))

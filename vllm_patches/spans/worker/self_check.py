@@ -33,6 +33,8 @@ class Report:
     error: float = 0.0
     method: str = ""
     kernel_failure: str = ""
+    lost_wrapper: str = ""
+    max_context_tokens: int | None = None
 
 
 def run(

@@ -1,0 +1,58 @@
+"""Why a request with spans is computed exactly. The tables in the docs are checked against this file."""
+
+from enum import Enum
+
+
+class FallbackReason(Enum):
+    """A member's name in lower case is its label in the metrics. Its value says what happened."""
+
+    # These hold for every request on an engine.
+    SELF_CHECK = (
+        "Spliced KV differs from computed KV, as with learned positions (GPT-2), or the cache cannot be "
+        "read. The warning at the start says which."
+    )
+    MLA = "The model uses multi-head latent attention."
+    MAMBA = "The model has Mamba or other recurrent layers."
+    MROPE = "The model uses M-RoPE."
+    LENGTH_DEPENDENT_ROPE = "The model's RoPE depends on the prompt's length (dynamic NTK, LongRoPE)."
+    MODEL = "The model is not a causal decoder with plain attention."
+    SPECULATIVE_DECODING = "Speculative decoding is on. Turn it off to reuse spans."
+    NO_PREFIX_CACHING = "Prefix caching is off. Pass `--enable-prefix-caching`."
+    KV_CACHE_DTYPE = "The KV cache is quantised to something other than plain fp8. Use `auto` or `fp8`."
+    CONFIGURATION = "An engine option rules splicing out. The warning at the start names it."
+    WRAPPER_LOST = (
+        "Another add-on has replaced or overridden a method that the span cache wraps. The warning names "
+        "the method. Remove that add-on, or make it call the method that it replaces."
+    )
+    INCOMPATIBLE_VLLM = (
+        "This vLLM lacks an attribute that the span cache relies on. Upgrade vllm-patches, or use a vLLM "
+        "release that it supports."
+    )
+    ENGINE_UNPATCHED = (
+        "The API server has the span cache, but the engine's process does not. Install vllm-patches and set "
+        "`VLLM_PATCHES_SPAN_CACHE=1` wherever an engine runs."
+    )
+
+    # These hold for one request.
+    NO_ROOM = (
+        "The KV cache cannot hold the prompt and a stored copy of its longest span together. Give the KV "
+        "cache more memory, or use shorter spans."
+    )
+    SPAN_TOO_LONG = "A span and its anchor reach `max_model_len`. Split the span."
+    PROMPT_LOGPROBS = "The request asks for the prompt's log-probabilities, which need every token."
+    SKIP_READING_PREFIX_CACHE = "The request asks not to read the prefix cache."
+    MULTIMODAL = "The prompt has images, audio or video."
+    PROMPT_EMBEDS = "The prompt is given as embeddings."
+    STREAMING_INPUT = "The prompt arrives in pieces."
+    KV_TRANSFER = "The request has `kv_transfer_params`, as in disaggregated prefill."
+    GAP_POLICY = "The gap policy raised an error, or did not return a list of intervals."
+    PART_NOT_FOUND = "The chat template left out every marked part."
+    BAD_MARKERS = "Malformed markers came through a front end that patches do not reach."
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
+
+    @property
+    def description(self) -> str:
+        return self.value

@@ -1,0 +1,139 @@
+"""Every method of vLLM that the span cache wraps, by the process that it runs in.
+
+`params` lists the parameters that the wrapper names. The wrappers are imported only when they are installed.
+"""
+
+from vllm_patches.core.patch import Target
+
+_ARG_UTILS = "vllm.engine.arg_utils"
+_SCHEDULER = "vllm.v1.core.sched.scheduler"
+_KV_CACHE_MANAGER = "vllm.v1.core.kv_cache_manager"
+_MODEL_RUNNER = "vllm.v1.worker.gpu.model_runner"
+
+_arguments, _inputs, _front_end = (f"{__package__}.{name}" for name in ("arguments", "inputs", "front_end"))
+_start, _scheduler = f"{__package__}.engine_start", f"{__package__}.scheduler"
+_connector, _worker = f"{__package__}.connector", f"{__package__}.worker"
+
+ARGUMENTS = (
+    Target(_ARG_UTILS, "EngineArgs.__init__", wrap=f"{_arguments}:init"),
+    Target(_ARG_UTILS, "AsyncEngineArgs.__init__", wrap=f"{_arguments}:init"),
+    Target(_ARG_UTILS, "EngineArgs.add_cli_args", wrap=f"{_arguments}:add_cli_args", params=["parser"]),
+    Target(_ARG_UTILS, "EngineArgs.from_cli_args", wrap=f"{_arguments}:from_cli_args", params=["args"]),
+    Target(_ARG_UTILS, "EngineArgs.create_engine_config", wrap=f"{_arguments}:create_engine_config"),
+)
+
+FRONT_END = (
+    Target(
+        "vllm.renderers.base",
+        "BaseRenderer.render_chat",
+        wrap=f"{_inputs}:render_chat",
+        params=["conversations", "chat_params"],
+    ),
+    Target(
+        "vllm.renderers.base",
+        "BaseRenderer.render_chat_async",
+        wrap=f"{_inputs}:render_chat_async",
+        params=["conversations", "chat_params"],
+    ),
+    Target(
+        "vllm.renderers.online_renderer",
+        "OnlineRenderer.render_chat",
+        wrap=f"{_inputs}:render_request",
+        params=["request"],
+    ),
+    Target(
+        "vllm.renderers.online_renderer",
+        "OnlineRenderer.render_completion",
+        wrap=f"{_inputs}:render_request",
+        params=["request"],
+    ),
+    Target(
+        "vllm.v1.engine.input_processor",
+        "InputProcessor.process_inputs",
+        wrap=f"{_inputs}:process_inputs",
+        params=["request_id", "prompt"],
+    ),
+)
+
+METRICS = (
+    Target("vllm.v1.metrics.loggers", "StatLoggerManager.__init__", wrap=f"{__package__}.metrics:create"),
+    Target("vllm.v1.metrics.loggers", "StatLoggerManager.record", wrap=f"{__package__}.metrics:record"),
+    Target("vllm.v1.metrics.loggers", "StatLoggerManager.log", wrap=f"{__package__}.metrics:log"),
+)
+
+ENGINE = (
+    Target("vllm.v1.engine.core", "EngineCore._initialize_kv_caches", wrap=f"{_start}:initialize_kv_caches"),
+    Target(_SCHEDULER, "Scheduler.get_kv_connector", wrap=f"{_start}:get_kv_connector"),
+    Target(_SCHEDULER, "Scheduler.add_request", wrap=f"{_scheduler}:add_request", params=["request"]),
+    Target(
+        _SCHEDULER,
+        "Scheduler._reserve_prefill_lookahead",
+        wrap=f"{_scheduler}:size_step",
+        params=["request", "num_computed_tokens", "num_new_tokens"],
+    ),
+    Target(
+        _SCHEDULER,
+        "Scheduler._update_after_schedule",
+        wrap=f"{_scheduler}:commit",
+        params=["scheduler_output"],
+    ),
+    Target(_SCHEDULER, "Scheduler._preempt_request", wrap=f"{_scheduler}:preempt", params=["request"]),
+    Target(_SCHEDULER, "Scheduler._free_request", wrap=f"{_scheduler}:free_request", params=["request"]),
+    Target(_SCHEDULER, "Scheduler.update_from_output", wrap=f"{_scheduler}:update_from_output"),
+    Target(
+        _SCHEDULER,
+        "Scheduler._build_kv_connector_meta",
+        wrap=f"{_connector}:build_meta",
+        params=["connector", "scheduler_output"],
+    ),
+    Target(
+        _SCHEDULER, "Scheduler._connector_finished", wrap=f"{_connector}:request_finished", params=["request"]
+    ),
+    Target(
+        _SCHEDULER,
+        "Scheduler._update_waiting_for_remote_kv",
+        wrap=f"{_connector}:loading_ended",
+        params=["request"],
+    ),
+    Target(
+        _SCHEDULER,
+        "Scheduler._update_requests_with_invalid_blocks",
+        wrap=f"{_connector}:find_failed_loads",
+        params=["requests", "invalid_block_ids", "num_scheduled_tokens"],
+    ),
+    Target(
+        _KV_CACHE_MANAGER,
+        "KVCacheManager.allocate_slots",
+        wrap=f"{_scheduler}:allocate_slots",
+        params=["request", "num_new_tokens"],
+    ),
+    Target(
+        _KV_CACHE_MANAGER,
+        "KVCacheManager.cache_blocks",
+        wrap=f"{_scheduler}:cache_blocks",
+        params=["request", "num_computed_tokens"],
+    ),
+)
+
+WORKER = (
+    Target(
+        _MODEL_RUNNER,
+        "GPUModelRunner.execute_model",
+        wrap=f"{_worker}:execute_model",
+        params=["scheduler_output"],
+    ),
+    Target(
+        _MODEL_RUNNER,
+        "GPUModelRunner.update_requests",
+        wrap=f"{_worker}:update_requests",
+        params=["scheduler_output"],
+    ),
+    Target(
+        "vllm.v1.worker.gpu.states",
+        "RequestState.add_request",
+        wrap=f"{_worker}:add_request",
+        params=["req_id", "prompt_len", "all_token_ids"],
+    ),
+)
+
+ALL = (*ARGUMENTS, *FRONT_END, *METRICS, *ENGINE, *WORKER)
