@@ -4,7 +4,6 @@ vLLM swallows an error from importing a plugin, but not one from calling it. Imp
 on a malformed setting, so that import has to happen in the call, and these functions outside the package.
 """
 
-import os
 import sys
 
 
@@ -17,8 +16,6 @@ def apply() -> None:
 
 
 def cpu_platform() -> str | None:
-    if not os.environ.get("VLLM_PATCHES_CPU_PLATFORM"):
-        return None
     from vllm_patches_cpu import activate
 
     return activate()

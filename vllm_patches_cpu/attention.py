@@ -9,6 +9,7 @@ from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, Trito
 
 # Queries that see an earlier context go in tiles, so that little of the masked half is computed.
 _TILE = 256
+_DEFAULT_BLOCK_SIZE = 16
 
 
 class TorchAttentionBackend(TritonAttentionBackend):
@@ -17,6 +18,11 @@ class TorchAttentionBackend(TritonAttentionBackend):
     @staticmethod
     def get_impl_cls() -> type["TorchAttention"]:
         return TorchAttention
+
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        """The same in every release. vLLM's own default is 16 up to 0.33, and 64 from 0.34."""
+        return _DEFAULT_BLOCK_SIZE
 
 
 class TorchAttention(TritonAttentionImpl):

@@ -8,7 +8,7 @@ from typing import Any
 import triton.language as tl
 from triton.runtime import interpreter
 
-from vllm_patches.core.patch import Target
+from vllm_patches_cpu.changes import replace, wrap
 
 _interpreted = functools.cache(interpreter.InterpretedFunction)
 _numpy_types: dict[str, Any] = {}
@@ -33,8 +33,7 @@ def _without_overflow_checks(options: Any) -> Any:
     return dataclasses.replace(options, sanitize_overflow=False)
 
 
-TARGETS = (
-    Target("triton.runtime.jit", "JITFunction.__call__", wrap=_interpret),
-    Target(interpreter.__name__, "_get_np_dtype", wrap=_numpy_type),
-    Target(interpreter.__name__, "interpreter_builder.options", replace=_without_overflow_checks),
-)
+def install() -> None:
+    wrap("triton.runtime.jit:JITFunction.__call__", _interpret)
+    wrap("triton.runtime.interpreter:_get_np_dtype", _numpy_type)
+    replace("triton.runtime.interpreter:interpreter_builder.options", _without_overflow_checks)

@@ -1,5 +1,6 @@
-"""Torch stand-ins for the Triton kernels that take longest when interpreted, and where they all go."""
+"""Torch stand-ins for the Triton kernels that take longest when interpreted, and their installation."""
 
+import functools
 import hashlib
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -7,8 +8,8 @@ from typing import Any
 
 import torch
 
-from vllm_patches.core.patch import Target
 from vllm_patches_cpu import experts, interpreter
+from vllm_patches_cpu.changes import replace, wrap
 
 
 def gumbel_sample(
@@ -76,13 +77,13 @@ class Writes:
         return launch
 
 
-_CPU_OPS = "vllm._cpu_ops" if find_spec("vllm._cpu_ops") else "vllm._custom_ops"
-TARGETS = (
-    *interpreter.TARGETS,
-    Target("vllm.v1.worker.gpu.sample.gumbel", "gumbel_sample", wrap=gumbel_sample),
-    Target("vllm.v1.worker.gpu.sample.logprob", "compute_token_logprobs", wrap=token_logprobs),
-    Target("vllm.v1.worker.gpu.sample.logprob", "_ranks_kernel", replace=lambda kernel: Ranks()),
-    Target("vllm.v1.worker.gpu.buffer_utils", "_apply_write_kernel", replace=Writes),
-    Target(_CPU_OPS, "cpu_prepack_moe_weight", wrap=experts.prepack),
-    Target(_CPU_OPS, "cpu_fused_moe", wrap=experts.fused_moe),
-)
+@functools.cache
+def install() -> None:
+    interpreter.install()
+    wrap("vllm.v1.worker.gpu.sample.gumbel:gumbel_sample", gumbel_sample)
+    wrap("vllm.v1.worker.gpu.sample.logprob:compute_token_logprobs", token_logprobs)
+    replace("vllm.v1.worker.gpu.sample.logprob:_ranks_kernel", lambda kernel: Ranks())
+    replace("vllm.v1.worker.gpu.buffer_utils:_apply_write_kernel", Writes)
+    cpu_ops = "vllm._cpu_ops" if find_spec("vllm._cpu_ops") else "vllm._custom_ops"
+    wrap(f"{cpu_ops}:cpu_prepack_moe_weight", experts.prepack)
+    wrap(f"{cpu_ops}:cpu_fused_moe", experts.fused_moe)

@@ -1,17 +1,19 @@
 """vLLM's CPU platform, less the compiled kernels that the official wheel does not have."""
 
 import functools
+import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import wrapt
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import Platform
+from vllm.utils import cpu_resource_utils
 
-from vllm_patches.core.install import install
-from vllm_patches.core.patch import Target
+from vllm_patches_cpu.changes import wrap
 
 _POOL_BYTES = 2 << 30
+_START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 # Layers look these up when they are built. With custom ops off, they never call them.
 _LOOKED_UP = ("gelu_new", "gelu_fast", "gelu_quick", "silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul")
 _library = torch.library.Library("_C", "FRAGMENT")
@@ -34,9 +36,15 @@ class TorchCpuPlatform(CpuPlatform):
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, **kwargs: Any) -> str:
         if attn_selector_config.use_mla:
             raise ValueError("the CPU platform has no MLA kernel; set VLLM_MLA_DISABLE=1")
-        # The one call that a worker makes before its first step in every release.
-        _change_kernels()
+        from vllm_patches_cpu import kernels
+
+        # Here, because this is the one call that a worker makes before its first step in every release.
+        kernels.install()
         return f"{__package__}.attention.TorchAttentionBackend"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return f"{__package__}.communicator.TorchCommunicator"
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
@@ -47,7 +55,9 @@ class TorchCpuPlatform(CpuPlatform):
         parallel = vllm_config.parallel_config
         in_process = parallel.distributed_executor_backend == "uni"
         asynchronous = vllm_config.scheduler_config.async_scheduling
+        start_method = os.environ.get(_START_METHOD)
         super().check_and_update_config(vllm_config)
+        _restore_start_method(start_method)
         vllm_config.scheduler_config.async_scheduling = asynchronous
         # A worker process of its own serves thread binding, which is off, and costs an import of vLLM.
         if in_process:
@@ -59,12 +69,19 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: Any) -> None:
-        """A GPU's block size, to go with a GPU's cache layout."""
+        """Ask the attention backend, as a GPU's platform does. vLLM's CPU platform prefers 128."""
         Platform.update_block_size_for_backend.__func__(cls, vllm_config)
 
 
-def _change(target: Target) -> None:
-    install("cpu_platform", target, *wrapt.resolve_path(target.module, target.attribute), fresh=False)
+def _restore_start_method(chosen: str | None) -> None:
+    """vLLM's CPU platform always spawns. On a GPU `LLM` forks, `vllm serve` spawns, and a user may choose."""
+    from vllm.utils import system_utils
+
+    if chosen is not None:
+        os.environ[_START_METHOD] = chosen
+    # Releases without this function fork with OpenMP's threads running, and the child can deadlock.
+    elif hasattr(system_utils, "_release_libgomp_threads"):
+        os.environ.pop(_START_METHOD, None)
 
 
 @functools.cache
@@ -74,12 +91,12 @@ def _change_defaults() -> None:
         self.async_scheduling = bool(self.async_scheduling)
         return original(self, *args, **kwargs)
 
-    _change(Target("vllm.engine.arg_utils", "EngineArgs.create_model_config", wrap=synchronous_unless_asked))
+    wrap("vllm.engine.arg_utils:EngineArgs.create_model_config", synchronous_unless_asked)
 
 
-@functools.cache
-def _change_kernels() -> None:
-    from vllm_patches_cpu.kernels import TARGETS
+def _share_memory_nodes(original: Callable[..., list[int]], *args: Any, **kwargs: Any) -> list[int]:
+    """vLLM gives data-parallel rank N the NUMA node N. A rank whose node does not exist may use any."""
+    return original(*args, **kwargs) or cpu_resource_utils.get_memory_affinity()
 
-    for target in TARGETS:
-        _change(target)
+
+wrap("vllm.utils.cpu_resource_utils:get_visible_memory_node", _share_memory_nodes)

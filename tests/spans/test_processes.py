@@ -1,13 +1,16 @@
 """The engine and its workers in processes of their own."""
 
+import multiprocessing
 import os
 
 import pytest
 
-from tests.spans.helpers import Case, difference, doc, engine, run_all, text
+from tests.spans.helpers import Case, difference, doc, engine, run_all, scheduler_of, text
 from vllm_patches.spans import GapPolicy, register_gap_policy
 
 CASES = [Case.of(text(n, 23), doc(n % 2, 100), doc(2, 77), text(5, 9)) for n in range(3)]
+# The first case's documents in the other order, and how many of their tokens are reused at a gap of 8.
+MOVED, REUSED = Case.of(text(7, 11), doc(2, 77), doc(0, 100), text(5, 9)), 69 + 92
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +40,12 @@ def check(llm, one_worker, reference):
     assert reference.error(outputs[0], CASES[0].spans, 8) < 1e-3
 
 
+def check_reuse(llm, reference):
+    cold, warm = CASES[0].run(llm, 8), MOVED.run(llm, 8)
+    assert (cold.num_cached_tokens, warm.num_cached_tokens) == (0, REUSED)
+    assert reference.error(warm, MOVED.spans, 8) < 1e-3
+
+
 @pytest.mark.parametrize("kind", ["tensor_parallel_size", "pipeline_parallel_size"])
 def test_two_workers_match_one(tiny, one_worker, reference, kind):
     with engine(tiny("llama"), **{kind: 2}) as llm:
@@ -56,9 +65,21 @@ def test_a_spawned_engine_splices_with_a_policy_registered_in_the_parent(tiny, r
             return [(start, start + (5 if os.getpid() != parent else 50)) for start, _ in request.spans]
 
     register_gap_policy("elsewhere", Elsewhere)
-    with engine(
-        tiny("llama"), env={"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}, gap_policy_name="elsewhere"
-    ) as llm:
+    env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    with engine(tiny("llama"), env=env, gap_policy_name="elsewhere") as llm:
         cold, warm = CASES[0].run(llm), CASES[2].run(llm)
     assert (cold.num_cached_tokens, warm.num_cached_tokens) == (0, 95 + 72)
     assert reference.error(warm, CASES[2].spans, 5) < 1e-3
+
+
+def test_an_engine_in_this_process_has_blocks_of_16_and_reuses_spans(tiny, reference):
+    with engine(tiny("llama"), block_size=None) as llm:
+        assert scheduler_of(llm).block_size == 16
+        check_reuse(llm, reference)
+
+
+def test_a_forked_engine_reuses_spans(tiny, reference):
+    with engine(tiny("llama"), env={"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}, block_size=None) as llm:
+        (process,) = llm.llm_engine.engine_core.resources.engine_manager.processes
+        assert isinstance(process, multiprocessing.context.ForkProcess)
+        check_reuse(llm, reference)
