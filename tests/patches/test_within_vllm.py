@@ -8,10 +8,10 @@ import sys
 import pytest
 
 import vllm_patches
+from tests.patches.device_sync.test_runner import device_of_new_runner
 from tests.patches.isolation import only_on, patched, release_is, stock
-from tests.patches.test_device_sync import device_of_new_runner
-from tests.patches.test_splitting_ops import MISSPELT, cuts
-from tests.patches.test_workspace_buffer import allocated_by, mla_decode_buffer
+from tests.patches.splitting_ops.test_compiled import MISSPELT, cuts
+from tests.patches.workspace_buffer.allocations import allocated_by, mla_decode_buffer
 from vllm_patches import Patch, Target
 from vllm_patches.core.registry import registry
 
@@ -44,6 +44,14 @@ def test_vllms_validation_knows_our_variables_even_with_the_patches_off():
     assert "Unknown vLLM environment variable" in patched(start_validating, True, **OURS).error
     assert patched(start_validating, **OURS).value == 64
     assert stock(start_validating, **OURS).value == 64
+
+
+@only_on(">=0.17")
+def test_vllms_validation_passes_over_a_kubernetes_service_with_our_name():
+    service = {"VLLM_PATCHES_PORT": "tcp://127.0.0.1:8000", "VLLM_PATCHES_SERVICE_HOST": "127.0.0.1"}
+    assert "Unknown vLLM environment variable" in patched(start_validating, True, **service).error
+    outcome = patched(start_validating, **service)
+    assert (outcome.value, outcome.warnings) == (64, [])
 
 
 def compile_key(revert=False):

@@ -1,4 +1,4 @@
-"""The patches that ship with the package, one file each."""
+"""The patches that ship with the package, each a declaration and the parts that it names."""
 
 from vllm_patches.core.patch import Patch
 from vllm_patches.patches import device_sync, span_cache, splitting_ops, workspace_buffer

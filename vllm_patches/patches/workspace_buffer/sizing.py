@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from vllm_patches.core.patch import Undo
-from vllm_patches.patches._workspace.size import MIB, SIZE
+from vllm_patches.patches.workspace_buffer.size import MIB, SIZE
 
 VLLM_VARIABLE = "VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE"
 OLD_CONSTANT = "FLASHINFER_WORKSPACE_BUFFER_SIZE"
@@ -53,7 +53,7 @@ def raise_vllm_variable(getters: dict[str, Callable[[], Any]]) -> Undo:
 
 
 def set_main_buffer(original: Callable[[Any], Any], owner: Any) -> Any:
-    """The main buffer shares its size's source with buffers that must not shrink, so lower it only here."""
+    """Only the main buffer may shrink. Others read the same variable, so it changes for this call alone."""
     global _largest_main_buffer
     if owner._workspace_buffer is not None:
         return original(owner)

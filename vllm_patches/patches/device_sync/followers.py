@@ -33,7 +33,7 @@ def follow(device: Any) -> None:
     global _device, _view
     if device == _device:
         return
-    from vllm_patches.patches._devices.torch_view import view_for
+    from vllm_patches.patches.device_sync.torch_view import view_for
 
     _device, _view = device, view_for(device)
     for namespace in _namespaces.values():

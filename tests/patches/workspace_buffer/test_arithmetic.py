@@ -1,15 +1,21 @@
-"""The patches' pure functions, without vLLM."""
+"""Sizes, advice and the budget as pure functions, without vLLM."""
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_patches.core.settings import SettingError
-from vllm_patches.patches._splitting import complete, respell
-from vllm_patches.patches._workspace.budget import late_growth
-from vllm_patches.patches._workspace.errors import size_that_fits
-from vllm_patches.patches._workspace.size import GIB, LARGEST, MIB, SIZE, SMALLEST, format_size, parse_size
-from vllm_patches.patches.splitting_ops import EXTRA_OPS
+from vllm_patches.patches.workspace_buffer.budget import late_growth
+from vllm_patches.patches.workspace_buffer.errors import size_that_fits
+from vllm_patches.patches.workspace_buffer.size import (
+    GIB,
+    LARGEST,
+    MIB,
+    SIZE,
+    SMALLEST,
+    format_size,
+    parse_size,
+)
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 
@@ -65,6 +71,21 @@ def test_the_older_wording_is_understood_and_the_integer_workspace_gets_no_advic
 
 
 @pytest.mark.parametrize(
+    ("name", "advised"),
+    [
+        ("fmha_cutlass_sm100_workspace", True),
+        ("trtllm_gen_softmax_workspace", True),
+        ("holistic_partial_o", True),
+        ("sm90_group_gemm_float_workspace", False),
+        ("sm100_groupwise_gemm_small_batch_size_float_workspace", False),
+    ],
+)
+def test_only_attentions_workspaces_get_advice(name, advised):
+    message = f"Failed to allocate memory for {name} with size 536346624 and alignment 16 in AlignedAllocator"
+    assert (size_that_fits(message, 256 * MIB) is not None) == advised
+
+
+@pytest.mark.parametrize(
     ("backend", "late", "growth"),
     [
         ("flashinfer", False, 2 * 630),
@@ -78,39 +99,3 @@ def test_the_budget_counts_the_buffers_of_the_backends_in_use(backend, late, gro
     backends = [f"vllm.v1.attention.backends.{backend}"]
     assert late_growth(GIB, 394 * MIB, backends, mla_prefill_is_late=late) == growth * MIB
     assert late_growth(64 * MIB, 394 * MIB, backends, mla_prefill_is_late=late) == 0
-
-
-@pytest.mark.parametrize(
-    ("name", "separator", "respelt"),
-    [
-        ("vllm.attention", "::", "vllm::attention"),
-        ("vllm::attention.default", "::", "vllm::attention.default"),
-        ("aten.add.Tensor", "::", "aten::add.Tensor"),
-        ("aten::add.Tensor", ".", "aten.add.Tensor"),
-        ("torch.ops.vendor.scan", "::", "vendor::scan"),
-        ("<built-in function add>", "::", "<built-in function add>"),
-    ],
-)
-def test_respelling_changes_only_the_separator(name, separator, respelt):
-    assert respell(name, separator) == respelt
-
-
-@seeded
-@given(st.lists(st.from_regex(r"[ab](\.|::)[xy](\.out)?", fullmatch=True)), st.sampled_from([".", "::"]))
-def test_completing_loses_nothing_repeats_nothing_and_is_idempotent(given_ops, separator):
-    attention = [f"a{separator}x", f"vllm{separator}attention"]
-    ops = complete(given_ops, ["b::y"], attention)
-    assert sorted(ops) == sorted({respell(name, separator) for name in [*given_ops, "b::y", *attention]})
-    assert complete(ops, ["b::y"], attention) == ops
-
-
-def test_extra_ops_take_spaces_and_a_trailing_comma(monkeypatch):
-    monkeypatch.setenv(EXTRA_OPS.name, "'a::x, b.y.out,'")
-    assert EXTRA_OPS.read() == ("a::x", "b.y.out")
-
-
-@pytest.mark.parametrize("text", ["scan", "a::x b::y", "a::x;b::y", "a:x"])
-def test_a_malformed_extra_op_names_the_variable(monkeypatch, text):
-    monkeypatch.setenv(EXTRA_OPS.name, text)
-    with pytest.raises(SettingError, match=EXTRA_OPS.name):
-        EXTRA_OPS.read()

@@ -204,7 +204,7 @@ def event_on_toy():
     import torch
 
     from tests.patches.real_vllm import runner_class
-    from vllm_patches.patches._devices import followers
+    from vllm_patches.patches.device_sync import followers
 
     calls = register_toy_device()
     followers.follow(torch.device("toy:0"))

@@ -1,20 +1,19 @@
-"""One size for every FlashInfer attention workspace, those that vLLM's own variable misses too."""
+"""Where each vLLM release sizes each FlashInfer attention workspace."""
 
 from typing import Any
 
 from vllm_patches.core.notes import note
-from vllm_patches.core.patch import NotNeeded, Patch, Target
-from vllm_patches.patches._workspace import budget, errors, sizing
-from vllm_patches.patches._workspace.size import SIZE, format_size
+from vllm_patches.core.patch import NotNeeded, Target
+from vllm_patches.patches.workspace_buffer import sizing
+from vllm_patches.patches.workspace_buffer.size import SIZE, format_size
 
-_MAIN = "vllm.v1.attention.backends.flashinfer"
+MAIN = "vllm.v1.attention.backends.flashinfer"
 _MLA = "vllm.v1.attention.backends.mla"
 _LAYERS = "vllm.model_executor.layers.attention"
 _MODELS = "vllm.models"
-_WORKER = "vllm.v1.worker.gpu_worker"
 
 
-def _needs_a_size(original: Any) -> None:
+def needs_a_size(original: Any) -> None:
     if not SIZE.read():
         raise NotNeeded(f"{SIZE.name} is unset, so overflows are explained and no buffer is resized")
 
@@ -24,30 +23,30 @@ def _buffer(label: str, module: str, attribute: str, versions: str = "", **chang
     is_main = change.get("wrap") is sizing.set_main_buffer
 
     def reached(original: Any) -> None:
-        _needs_a_size(original)
+        needs_a_size(original)
         if isinstance(original, dict) and sizing.VLLM_VARIABLE not in original:
             raise NotNeeded(f"this vLLM has no {sizing.VLLM_VARIABLE}")
         size = format_size(sizing.raise_constant(original) if isinstance(original, int) else SIZE.read())
         exact = is_main or isinstance(original, int)
-        note(PATCH.name, label, f"{label}: {size}{'' if exact else ' or more'}")
+        note("workspace_buffer", label, f"{label}: {size}{'' if exact else ' or more'}")
 
     change = change or {"replace": sizing.raise_constant}
     return Target(module, attribute, versions=versions, optional=bool(versions), check=reached, **change)
 
 
-_GETTER, _BUILDER = "_get_workspace_buffer", "MLACommonMetadataBuilder.__init__"
+GETTER, _BUILDER = "_get_workspace_buffer", "MLACommonMetadataBuilder.__init__"
 _DENSE, _SPARSE = f"{_MLA}.flashinfer_mla", f"{_MLA}.flashinfer_mla_sparse"
 _DSV4 = "_FLASHINFER_DSV4_WORKSPACE_BUFFER_SIZE"
 
 # fmt: off
-_BUFFERS = (
-    _buffer("main attention", _MAIN, f"FlashInferMetadataBuilder.{_GETTER}", wrap=sizing.set_main_buffer),
-    _buffer("V0 attention", "vllm.attention.backends.flashinfer", f"FlashInferState.{_GETTER}", "<0.10.2",
+TARGETS = (
+    _buffer("main attention", MAIN, f"FlashInferMetadataBuilder.{GETTER}", wrap=sizing.set_main_buffer),
+    _buffer("V0 attention", "vllm.attention.backends.flashinfer", f"FlashInferState.{GETTER}", "<0.10.2",
             wrap=sizing.set_main_buffer),
     _buffer("readers of vLLM's variable (trtllm-gen, MLA prefill)", "vllm.envs", "environment_variables",
             ">=0.11.1", edit=sizing.raise_vllm_variable),
-    _buffer("trtllm-gen", _MAIN, sizing.OLD_CONSTANT, "==0.11.0"),
-    _buffer("batch-invariant mode", _MAIN, "FLASHINFER_WORKSPACE_BUFFER_SIZE_BATCH_INVARIANT", ">=0.11.1"),
+    _buffer("trtllm-gen", MAIN, sizing.OLD_CONSTANT, "==0.11.0"),
+    _buffer("batch-invariant mode", MAIN, "FLASHINFER_WORKSPACE_BUFFER_SIZE_BATCH_INVARIANT", ">=0.11.1"),
     _buffer("MLA prefill", f"{_MLA}.common", sizing.OLD_CONSTANT, "<0.11.1"),
     _buffer("MLA cuDNN prefill", f"{_MLA}.common", _BUILDER, "<0.15", wrap=sizing.raise_cudnn_workspace),
     _buffer("MLA cuDNN prefill", f"{_LAYERS}.mla_attention", _BUILDER, ">=0.15,<0.21",
@@ -72,33 +71,3 @@ _BUFFERS = (
             wrap=sizing.raise_step5_workspace),
 )
 # fmt: on
-
-PATCH = Patch(
-    name="workspace_buffer",
-    purpose="Size every FlashInfer attention workspace from one variable.",
-    upstream="https://github.com/intel/auto-round/pull/1259",
-    remove_when="vLLM sizes each workspace from what FlashInfer says that it needs",
-    versions=">=0.10",
-    tested="0.35.0",
-    requires=["flashinfer"],
-    default=lambda: SIZE.read() > 0,
-    settings=[SIZE],
-    targets=[
-        *_BUFFERS,
-        Target(_WORKER, "Worker.determine_available_memory", wrap=budget.keep_room, check=_needs_a_size),
-        Target(_MAIN, f"FlashInferMetadataBuilder.{_GETTER}", wrap=errors.explain),
-        Target(_MAIN, "FlashInferMetadataBuilder.build", wrap=errors.explain),
-        # Every other use of FlashInfer runs under one of these.
-        *(
-            Target(_WORKER, f"Worker.{method}", wrap=errors.explain, optional=True)
-            for method in (
-                "determine_available_memory",
-                "initialize_from_config",
-                "compile_or_warm_up_model",
-                "execute_model",
-                "execute_dummy_batch",
-                "sample_tokens",
-            )
-        ),
-    ],
-)

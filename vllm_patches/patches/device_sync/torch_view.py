@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from vllm_patches.patches._devices import streams
+from vllm_patches.patches.device_sync import streams
 
 
 def view_for(device: torch.device) -> ModuleType:

@@ -5,8 +5,8 @@ from typing import Any
 
 from vllm_patches.core.imports import module_exists
 from vllm_patches.core.log import logger
-from vllm_patches.patches._workspace.size import MIB, SIZE, format_size
-from vllm_patches.patches._workspace.sizing import stock_size
+from vllm_patches.patches.workspace_buffer.size import MIB, SIZE, format_size
+from vllm_patches.patches.workspace_buffer.sizing import stock_size
 
 _MAIN_BACKEND = "vllm.v1.attention.backends.flashinfer"
 _SMALLEST_STOCK_SIZE = 128 * MIB
@@ -28,6 +28,9 @@ def late_growth(size: int, stock: int, backends: Collection[str], *, mla_prefill
 def keep_room(original: Callable[..., int], worker: Any, *args: Any, **kwargs: Any) -> int:
     available = original(worker, *args, **kwargs)
     config = worker.vllm_config
+    # vLLM sizes this kind of cache from the memory that is free after warm-up, when the workspaces exist.
+    if getattr(config.cache_config, "enable_extensible_kv_cache", False):
+        return available
     layers = config.compilation_config.static_forward_context.values()
     growth = late_growth(
         SIZE.read(),

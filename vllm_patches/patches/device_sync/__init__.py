@@ -6,7 +6,7 @@ from typing import Any
 from vllm_patches.core.imports import module_exists
 from vllm_patches.core.notes import note
 from vllm_patches.core.patch import NotNeeded, Patch, Target
-from vllm_patches.patches._devices import followers
+from vllm_patches.patches.device_sync import followers
 
 _V1 = "vllm.v1.worker.gpu_model_runner"
 _V2_PARTS = "vllm.v1.worker.gpu"
@@ -14,7 +14,7 @@ _V2 = f"{_V2_PARTS}.model_runner"
 
 
 def _method(module: str, attribute: str, wrapper: str, versions: str, **options: Any) -> Target:
-    wrap = f"vllm_patches.patches._devices.runner:{wrapper}"
+    wrap = f"vllm_patches.patches.device_sync.runner:{wrapper}"
     return Target(module, attribute, wrap=wrap, versions=versions, **options)
 
 

@@ -126,6 +126,22 @@ def test_attention_fusion_keeps_attention_in_the_graph():
     assert patched(with_attention_fusion, [VENDOR]).value == [VENDOR]
 
 
+@pytest.mark.parametrize(
+    ("scenario", "why"),
+    [
+        ((settled, None, None, True), "does not compile the model piecewise"),
+        ((settled, [], "PIECEWISE"), "splitting_ops is empty"),
+        ((settled, [ATTENTION], "NONE"), "cudagraph_mode NONE has no piecewise graphs"),
+        ((with_attention_fusion, [ATTENTION]), "attention fusion"),
+    ],
+)
+def test_the_status_and_one_warning_say_why_an_extra_op_has_no_effect(scenario, why):
+    outcome = patched(*scenario, **{EXTRA: VENDOR})
+    assert f"{EXTRA} has no effect" in outcome.status["splitting_ops"].reason
+    assert [why in line for line in outcome.warnings] == [True]
+    assert patched(*scenario).warnings == []
+
+
 def rebuilt(ops):
     from vllm.config import VllmConfig
 

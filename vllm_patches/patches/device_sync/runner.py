@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from vllm_patches.patches._devices import followers, streams
+from vllm_patches.patches.device_sync import followers, streams
 
 _COMPUTE_UNITS = ("multi_processor_count", "max_compute_units")
 
@@ -54,7 +54,7 @@ def init_device_properties(original: Callable[[Any], None], runner: Any) -> None
     runner.device_properties = describe(device) if describe else None
     runner.num_sms = _compute_units(device, runner.device_properties)
     if runner.num_sms is None:
-        # Its heuristic divides by the count.
+        # vLLM divides by `num_sms` to decide whether to use cascade attention.
         runner.cascade_attn_enabled = False
 
 

@@ -5,7 +5,7 @@ import re
 from vllm_patches.core.settings import Setting
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
-# A smaller number is a count of mebibytes whose unit was left out.
+# Smaller sizes are refused: whoever writes 512 almost certainly meant 512MiB.
 SMALLEST, LARGEST = 64 * KIB, 64 * GIB
 
 _UNITS = {"": 1, "b": 1}

@@ -1,1 +1,0 @@
-"""The parts of the device_sync patch. They import torch, so the declaration names them lazily."""

@@ -1,1 +1,0 @@
-"""The parts of the workspace_buffer patch."""
