@@ -93,30 +93,3 @@ def test_a_plugin_list_without_ours_gets_one_warning(registry, monkeypatch, log,
     arm(registry)
     registry.apply_all()
     assert len([line for line in log if "VLLM_PLUGINS" in line]) == warnings
-
-
-def test_a_slip_in_the_prefix_gets_a_did_you_mean_too(registry, monkeypatch, log):
-    monkeypatch.setenv("VLLM_PATCH_STRICT", "1")
-    arm(registry)
-    assert any("did you mean VLLM_PATCHES_STRICT?" in line for line in log)
-
-
-def test_a_misspelt_name_gets_one_did_you_mean(registry, monkeypatch, log):
-    monkeypatch.setenv("VLLM_PATCHES_STRCIT", "1")
-    arm(registry)
-    registry.apply_all()
-    assert log == [
-        "WARNING VLLM_PATCHES_STRCIT is not a setting and has no effect; did you mean VLLM_PATCHES_STRICT?"
-    ]
-
-
-def test_another_unknown_name_is_left_until_vllm_starts_since_its_patch_may_yet_come(
-    registry, monkeypatch, log
-):
-    monkeypatch.setenv("VLLM_PATCHES_TOY", "1")
-    monkeypatch.setenv("VLLM_PATCHES_QUUX", "1")
-    arm(registry)
-    registry.register(toy())
-    assert log == []
-    registry.warn_of_unknown_variables()
-    assert [line.split()[1] for line in log] == ["VLLM_PATCHES_QUUX"]

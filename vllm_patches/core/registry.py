@@ -2,7 +2,7 @@
 
 from importlib.metadata import EntryPoint
 
-from vllm_patches.core import discovery, housekeeping, imports, settings
+from vllm_patches.core import discovery, housekeeping, imports, settings, spelling
 from vllm_patches.core.application import Application
 from vllm_patches.core.entry import BROKEN, Entry
 from vllm_patches.core.log import logger
@@ -80,7 +80,7 @@ class Registry:
 
     def warn_of_unknown_variables(self, *, only_misspelt: bool = False) -> None:
         """Until vLLM starts, a name that resembles none of ours may belong to a patch that comes later."""
-        for name, meant in settings.unknown_names(self._variables()):
+        for name, meant in spelling.unknown_names(self._variables(), self.patches):
             if name not in self._warned and (meant or not only_misspelt) and not self._unloaded:
                 self._warned.add(name)
                 hint = f"did you mean {meant}?" if meant else "`vllm-patches status` lists the toggles"
@@ -120,7 +120,8 @@ class Registry:
         return names.union(*(entry.variables for entry in self._entries.values()))
 
     def _keep_house(self, strict: bool) -> None:
-        names = self._variables()
+        # vLLM would call a service's variables unknown too, and can be told to stop for that.
+        names = self._variables() | spelling.service_variables(self.patches)
         if self._housekeeping_for != (names, strict):
             self._stop_keeping_house()
             self._housekeeping_for = (names, strict)

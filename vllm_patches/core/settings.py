@@ -1,15 +1,12 @@
-"""Environment variables: how they are declared, parsed and spell-checked."""
+"""Environment variables: how they are declared and parsed."""
 
 import os
-import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-# Cut short, so that a slip in the prefix itself is noticed too.
-_PREFIXES = ("VLLM_PATCH", "VLLM_V1_SPAN", "VLLM_AR_FLASHINFER_WORK")
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
 
@@ -62,22 +59,6 @@ def read_toggle(names: Collection[str]) -> bool | None:
     if len(set(given.values())) > 1:
         raise SettingError(f"{' and '.join(given)} are the same switch but disagree: unset one")
     return next(iter(given.values()), None)
-
-
-def unknown_names(known: Collection[str]) -> Iterator[tuple[str, str | None]]:
-    """Each variable that looks like one of ours and is not, with the one that it resembles, if any."""
-    for name in os.environ:
-        if name.startswith(_PREFIXES) and name not in known:
-            from difflib import get_close_matches
-
-            # Without the prefixes, which would make every name resemble every other.
-            by_stem = {_stem(other): other for other in sorted(known)}
-            close = get_close_matches(_stem(name), by_stem, n=1, cutoff=0.5)
-            yield name, by_stem[close[0]] if close else None
-
-
-def _stem(name: str) -> str:
-    return re.sub(r"^VLLM_(PATCH[A-Z]*|V1)_", "", name).upper()
 
 
 def plugin_is_shut_out() -> bool:
