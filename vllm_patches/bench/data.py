@@ -1,6 +1,7 @@
 """Questions and their documents: built in, or from SQuAD JSON or JSON Lines."""
 
 import json
+import math
 import random
 import re
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from vllm_patches.bench import samples
+
+# Ours, then the names that retrieval data sets and RAGAS use. The first that a record has is read.
+# "answer" is last, because beside a ground truth it holds what a model said.
+_QUESTION_KEYS = ("question", "user_input", "query")
+_DOCUMENT_KEYS = ("documents", "contexts", "ctxs", "retrieved_contexts", "reference_contexts")
+_DOCUMENT_TEXT_KEYS = ("text", "page_content")
+_ANSWER_KEYS = ("answers", "reference", "ground_truths", "ground_truth", "answer")
 
 
 class BenchError(Exception):
@@ -57,7 +65,7 @@ def _parse(text: str, documents: int) -> list[Example]:
         if re.match(r'\s*(\[|\{\s*[\r\n]|\{\s*"(data|version)")', text):
             raise BenchError(f"line {error.lineno} is not valid JSON: {error.msg}") from None
         whole = None
-    if isinstance(whole, dict) and "data" in whole and "question" not in whole:
+    if isinstance(whole, dict) and "data" in whole and not _first_key(whole, _QUESTION_KEYS):
         found = _with_others(list(_squad(whole)), documents)
     elif isinstance(whole, list):
         found = [_example(record, f"item {number}") for number, record in enumerate(whole, 1)]
@@ -79,17 +87,18 @@ def _decode(line: str, number: int) -> Any:
 
 
 def _squad(whole: dict[str, Any]) -> Iterator[Example]:
-    where = "data"
+    where, current = "data", whole
     try:
         for article_number, article in enumerate(whole["data"]):
-            where = f"data[{article_number}]"
+            where, current = f"data[{article_number}]", article
             for number, paragraph in enumerate(article["paragraphs"]):
-                where = f"data[{article_number}].paragraphs[{number}]"
+                where, current = f"data[{article_number}].paragraphs[{number}]", paragraph
                 for asked in paragraph["qas"]:
-                    answers = [answer["text"] for answer in asked.get("answers", ())]
-                    yield _example({**asked, "documents": [paragraph["context"]], "answers": answers}, where)
+                    if not _is_text(paragraph["context"]):
+                        raise BenchError(f'{where}: "context" must be text')
+                    yield _example({**asked, "documents": [paragraph["context"]]}, where)
     except KeyError as error:
-        raise BenchError(f"{where} lacks SQuAD's key {error}") from None
+        raise BenchError(f"{where} lacks SQuAD's key {error}; {_keys_found(current)}") from None
     except (TypeError, AttributeError):
         raise BenchError(f"{where} is not laid out as in SQuAD") from None
 
@@ -97,15 +106,54 @@ def _squad(whole: dict[str, Any]) -> Iterator[Example]:
 def _example(record: Any, where: str) -> Example:
     if not isinstance(record, dict):
         raise BenchError(f'{where} must be an object with "question" and "documents"')
-    question, documents, answers = record.get("question"), record.get("documents"), record.get("answers")
-    answers = [answers] if isinstance(answers, str) else [] if answers is None else answers
-    if not _is_text(question):
-        raise BenchError(f'{where}: "question" must be text')
-    if not (isinstance(documents, list) and documents and all(map(_is_text, documents))):
-        raise BenchError(f'{where}: "documents" must be a list of texts, none of them empty')
-    if not (isinstance(answers, list) and all(isinstance(answer, str) for answer in answers)):
-        raise BenchError(f'{where}: "answers" must be a list of texts')
-    return Example(str(question).strip(), tuple(text.strip() for text in documents), tuple(answers))
+    question_key = _required_key(record, _QUESTION_KEYS, where)
+    if not _is_text(record[question_key]):
+        raise BenchError(f'{where}: "{question_key}" must be text')
+    documents = _documents(record, _required_key(record, _DOCUMENT_KEYS, where), where)
+    answer_key = _first_key(record, _ANSWER_KEYS)
+    answers = _answers(record[answer_key], f'{where}: "{answer_key}"') if answer_key else ()
+    return Example(record[question_key].strip(), documents, answers)
+
+
+def _first_key(record: dict[str, Any], keys: Sequence[str]) -> str | None:
+    return next((key for key in keys if record.get(key) is not None), None)
+
+
+def _required_key(record: dict[str, Any], keys: Sequence[str], where: str) -> str:
+    if key := _first_key(record, keys):
+        return key
+    usual, *others = map(json.dumps, keys)
+    raise BenchError(f"{where}: {usual} (or {', '.join(others)}) is missing or null; {_keys_found(record)}")
+
+
+def _keys_found(record: dict[str, Any]) -> str:
+    return f"the keys found are {', '.join(map(json.dumps, record))}" if record else "it has no keys"
+
+
+def _documents(record: dict[str, Any], key: str, where: str) -> tuple[str, ...]:
+    texts = []
+    for document in record[key] if isinstance(record[key], list) else ():
+        if isinstance(document, dict):
+            document = document[_required_key(document, _DOCUMENT_TEXT_KEYS, f'{where}, in "{key}"')]
+        texts.append(document)
+    if not (texts and all(map(_is_text, texts))):
+        raise BenchError(f'{where}: "{key}" must be a list of texts or of objects with "text", none empty')
+    return tuple(text.strip() for text in texts)
+
+
+def _answers(given: Any, what: str) -> tuple[str, ...]:
+    """One answer or a list of them, each a text, a number or (as in SQuAD) an object with "text"."""
+    if isinstance(given, list):
+        return tuple(answer for item in given for answer in _answers(item, what))
+    if isinstance(given, dict) and "text" in given:
+        return _answers(given["text"], what)
+    # Tables export a missing answer as null, NaN or an empty text, and a whole number beside those as 1969.0.
+    if given is None or (isinstance(given, float) and not math.isfinite(given)):
+        return ()
+    if isinstance(given, bool) or not isinstance(given, str | int | float):
+        raise BenchError(f"{what} must be a text, a number, or a list of them")
+    text = given.strip() if isinstance(given, str) else str(given).removesuffix(".0")
+    return (text,) if text else ()
 
 
 def _is_text(value: Any) -> bool:
