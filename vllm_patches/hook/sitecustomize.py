@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def _arm() -> None:
+def arm() -> None:
     try:
         import vllm_patches  # noqa: F401
     except ModuleNotFoundError as error:
@@ -41,7 +41,7 @@ class _Loader:
         if module.__spec__:
             module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        _arm()
+        arm()
 
 
 class _Finder:
@@ -83,4 +83,4 @@ if __name__ != "vllm_patches.hook.sitecustomize":
     sys.meta_path.insert(0, _Finder())
     _run_the_next_sitecustomize()
     if "vllm" in sys.modules:
-        _arm()
+        arm()
