@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test lint matrix compatibility
+.PHONY: setup demo test test-gpu lint matrix compatibility
 
 setup: $(READY)
 
@@ -18,6 +18,9 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest $(ARGS)
+
+test-gpu: $(READY)
+	$(BIN)/python -m pytest --gpu $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

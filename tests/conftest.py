@@ -2,6 +2,8 @@ import logging
 
 import pytest
 
+pytest_plugins = ["tests.gpu"]
+
 
 @pytest.fixture
 def log():

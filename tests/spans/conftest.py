@@ -3,12 +3,13 @@ import importlib
 
 import pytest
 
+from tests import gpu
 from tests.spans import helpers
 
 
 @pytest.fixture(scope="session")
 def real_vllm():
-    with helpers.environment(**helpers.ENVIRONMENT):
+    with helpers.environment(**helpers.ENVIRONMENT | (gpu.ENVIRONMENT if gpu.enabled else {})):
         importlib.import_module("vllm.entrypoints.llm")
         yield
 

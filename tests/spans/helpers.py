@@ -1,4 +1,4 @@
-"""Real engines on the CPU platform, and prompts of random tokens."""
+"""Real engines on the CPU platform or, with `pytest --gpu`, on a GPU; and prompts of random tokens."""
 
 import contextlib
 import gc
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 import vllm_patches
+from tests import gpu
 
 ENVIRONMENT = {
     "VLLM_PATCHES_CPU_PLATFORM": "1",
@@ -42,6 +43,7 @@ def environment(**variables):
 
 @contextlib.contextmanager
 def engine(model, env=None, **options):
+    options = DEFAULTS | (gpu.engine_options(options) if gpu.enabled else options)
     with environment(**(env or {})):
         from vllm import LLM
 
@@ -52,8 +54,10 @@ def engine(model, env=None, **options):
         with mock.patch(
             "vllm.model_executor.models.registry._run_in_subprocess", lambda function: function()
         ):
-            llm = LLM(model, skip_tokenizer_init=not has_tokenizer, **DEFAULTS | options)
+            llm = LLM(model, skip_tokenizer_init=not has_tokenizer, **options)
         try:
+            if gpu.enabled:
+                gpu.check_engine(llm.llm_engine.vllm_config, options)
             yield llm
         finally:
             llm.llm_engine.engine_core.shutdown()
@@ -72,7 +76,9 @@ def passes(llm):
 
     def watch(*args, **kwargs):
         batch = prepare(*args, **kwargs)
-        seen.append(sorted(zip(batch.positions.tolist(), batch.input_ids.tolist(), strict=True)))
+        pairs = list(zip(batch.positions.tolist(), batch.input_ids.tolist(), strict=True))
+        # Without the padding up to a CUDA graph's size.
+        seen.append(sorted(pairs[: batch.num_tokens]))
         return batch
 
     with mock.patch.object(runner, "prepare_inputs", watch):

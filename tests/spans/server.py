@@ -1,4 +1,4 @@
-"""A real `vllm serve` on the CPU platform. Only vLLM's plugin entry point brings the patches in."""
+"""A real `vllm serve`. Only vLLM's plugin entry point brings the patches in."""
 
 import contextlib
 import os
@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+
+from tests import gpu
 
 # 95 blocks of 16 tokens: a few requests fill it.
 SMALL_POOL = ["--block-size=16", "--num-gpu-blocks-override=96", "--max-model-len=768", "--max-num-seqs=32"]
@@ -36,21 +38,24 @@ class Server:
         return httpx.post(f"{self.url}/reset_prefix_cache").json()["success"]
 
 
-@contextlib.contextmanager
-def serve(model, log, *arguments, **variables):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def serve(model, log, *arguments, **variables):
+    port = free_port()
     command = [str(Path(sys.executable).with_name("vllm")), "serve", model, "--served-model-name=model"]
-    command += ["--host=127.0.0.1", f"--port={port}", "--dtype=float32", "--enforce-eager"]
+    command += ["--host=127.0.0.1", f"--port={port}", "--dtype=float32"]
+    command += gpu.SERVER_ARGUMENTS if gpu.enabled else ["--enforce-eager"]
     command += ["--enable-prompt-tokens-details", "--disable-uvicorn-access-log", *arguments]
     env = {name: value for name, value in os.environ.items() if not name.startswith("VLLM_")}
-    env |= {
-        "VLLM_PATCHES_CPU_PLATFORM": "1",
-        "VLLM_V1_SPANS_ENABLED": "1",
-        "VLLM_SERVER_DEV_MODE": "1",
-        **variables,
-    }
+    if "VLLM_V1_SPANS_ENABLED" not in variables:
+        env["VLLM_PATCHES_SPAN_CACHE"] = "1"
+    env |= gpu.ENVIRONMENT if gpu.enabled else {"VLLM_PATCHES_CPU_PLATFORM": "1"}
+    env |= {"VLLM_SERVER_DEV_MODE": "1", **variables}
     with log.open("w") as file:
         process = subprocess.Popen(command, env=env, stdout=file, stderr=file, start_new_session=True)
     try:

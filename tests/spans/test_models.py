@@ -89,7 +89,7 @@ def test_low_precision_is_as_close_to_the_reference_as_stock_is_to_its_own(tiny,
 
 @pytest.mark.parametrize("layout", ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"])
 def test_each_cache_layout_with_torch_and_with_the_kernel(tiny, reference, log, monkeypatch, layout):
-    monkeypatch.setattr("vllm_patches.spans.worker.self_check.KERNEL_DEVICES", ("cpu",))
+    monkeypatch.setattr("vllm_patches.spans.worker.self_check.KERNEL_DEVICES", ("cpu", "cuda"))
     with engine(tiny("llama"), env={"VLLM_KV_CACHE_LAYOUT": layout}) as llm:
         assert llm.llm_engine.vllm_config.cache_config.kv_cache_layout == layout
         assert reference.error(NEAR.run(llm, 8), NEAR.spans, 8) < 1e-3

@@ -46,9 +46,12 @@ def check_reuse(llm, reference):
     assert reference.error(warm, MOVED.spans, 8) < 1e-3
 
 
-@pytest.mark.parametrize("kind", ["tensor_parallel_size", "pipeline_parallel_size"])
-def test_two_workers_match_one(tiny, one_worker, reference, kind):
-    with engine(tiny("llama"), **{kind: 2}) as llm:
+@pytest.mark.parametrize(
+    ("kind", "start_method"),
+    [("tensor_parallel_size", "spawn"), ("tensor_parallel_size", "fork"), ("pipeline_parallel_size", "fork")],
+)
+def test_two_workers_match_one(tiny, one_worker, reference, kind, start_method):
+    with engine(tiny("llama"), env={"VLLM_WORKER_MULTIPROC_METHOD": start_method}, **{kind: 2}) as llm:
         check(llm, one_worker, reference)
 
 
@@ -72,9 +75,13 @@ def test_a_spawned_engine_splices_with_a_policy_registered_in_the_parent(tiny, r
     assert reference.error(warm, CASES[2].spans, 5) < 1e-3
 
 
-def test_an_engine_in_this_process_has_blocks_of_16_and_reuses_spans(tiny, reference):
+def test_the_default_block_size_is_16(tiny):
     with engine(tiny("llama"), block_size=None) as llm:
         assert scheduler_of(llm).block_size == 16
+
+
+def test_an_engine_in_this_process_reuses_spans_at_the_default_block_size(tiny, reference):
+    with engine(tiny("llama"), block_size=None) as llm:
         check_reuse(llm, reference)
 
 
@@ -82,4 +89,11 @@ def test_a_forked_engine_reuses_spans(tiny, reference):
     with engine(tiny("llama"), env={"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}, block_size=None) as llm:
         (process,) = llm.llm_engine.engine_core.resources.engine_manager.processes
         assert isinstance(process, multiprocessing.context.ForkProcess)
+        check_reuse(llm, reference)
+
+
+def test_an_engine_that_is_a_ray_actor_reuses_spans(tiny, reference, local_ray):
+    env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    with engine(tiny("llama"), env=env, data_parallel_backend="ray") as llm:
+        assert len(llm.llm_engine.engine_core.resources.engine_manager.local_engine_actors) == 1
         check_reuse(llm, reference)
