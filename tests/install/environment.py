@@ -1,9 +1,16 @@
 """A virtual environment outside the checkout."""
 
+import contextlib
 import os
+import signal
+import socket
 import subprocess
+import sys
+import time
 import venv
 from pathlib import Path
+
+import httpx
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
@@ -33,12 +40,40 @@ class Environment:
     def files(self):
         return {path for path in self.prefix.rglob("*") if not path.is_dir()}
 
-    def run(self, *command, check=True, **variables):
+    def _variables(self, **variables):
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("VLLM_", "PYTHON", "TRITON_"))}
-        variables = {**inherited, "PATH": f"{self.prefix}/bin{os.pathsep}{os.environ['PATH']}", **variables}
+        return {**inherited, "PATH": f"{self.prefix}/bin{os.pathsep}{os.environ['PATH']}", **variables}
+
+    def run(self, *command, check=True, **variables):
+        variables = self._variables(**variables)
         done = subprocess.run(command, cwd=self.folder, env=variables, capture_output=True, text=True)
         assert not (check and done.returncode), done.stdout + done.stderr
         return done
+
+    @contextlib.contextmanager
+    def serve(self, model, **variables):
+        """Yields the URL of `vllm serve MODEL`, with no more added than a CPU and loopback need."""
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        url, log = f"http://127.0.0.1:{port}", self.folder / "server.log"
+        # vLLM is linked in and not installed, so this environment's Python runs the real `vllm` script.
+        command = ["python", Path(sys.executable).with_name("vllm"), "serve", model]
+        command += ["--host=127.0.0.1", f"--port={port}", "--enforce-eager"]
+        variables = self._variables(VLLM_PATCHES_CPU_PLATFORM="1", **variables)
+        with log.open("w") as file:
+            process = subprocess.Popen(
+                command, cwd=self.folder, env=variables, stdout=file, stderr=file, start_new_session=True
+            )
+        try:
+            while not _is_up(url):
+                assert process.poll() is None, log.read_text()[-4000:]
+                time.sleep(0.5)
+            yield url
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
 
     def pip(self, action, *arguments):
         """Without vLLM in sight, which halves the time that pip takes."""
@@ -47,3 +82,10 @@ class Environment:
         options = ["-y"] if action == "uninstall" else ["--no-index", "--no-deps", "--no-build-isolation"]
         self.run("python", "-m", "pip", action, *options, *arguments)
         self.use(using)
+
+
+def _is_up(url):
+    try:
+        return httpx.get(f"{url}/health").is_success
+    except httpx.TransportError:
+        return False

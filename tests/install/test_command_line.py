@@ -1,8 +1,9 @@
+import configparser
 import json
 
 import pytest
 
-from tests.install.environment import SIZE
+from tests.install.environment import ROOT, SIZE
 
 SMALL_PATCHES = ("workspace_buffer", "splitting_ops", "device_sync")
 
@@ -76,3 +77,16 @@ def test_run_hands_over_arguments_and_exit_status_or_says_what_is_wrong(
     done = without_vllm.run("vllm-patches", *arguments, check=False)
     assert done.returncode == status
     assert said in done.stderr
+
+
+def test_version_is_the_packages(without_vllm):
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    printed = without_vllm.run("vllm-patches", "--version").stdout
+    assert printed == f"vllm-patches {setup['metadata']['version']}\n"
+
+
+def test_the_import_loads_no_command_and_the_other_commands_do_not_load_doctors_http(without_vllm):
+    code = "import sys, vllm_patches; print('vllm_patches.cli' in sys.modules); "
+    code += "from vllm_patches.cli import main; main(['hook-path']); print('urllib.request' in sys.modules)"
+    assert without_vllm.run("python", "-c", code).stdout.splitlines()[::2] == ["False", "False"]

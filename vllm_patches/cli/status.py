@@ -1,5 +1,6 @@
-"""What `vllm-patches status` prints."""
+"""`vllm-patches status`: where each patch would stand in an engine on this machine."""
 
+import argparse
 import contextlib
 import dataclasses
 import importlib
@@ -16,6 +17,17 @@ from vllm_patches.core.entry import BROKEN
 from vllm_patches.core.log import logger
 from vllm_patches.core.patch import Status, toggle_of
 from vllm_patches.core.registry import registry
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    parser.set_defaults(handler=_status)
+
+
+def _status(arguments: argparse.Namespace) -> int:
+    report = collect()
+    print(report.as_json() if arguments.json else report.as_table())
+    return 0 if report.ok else 1
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,29 @@
+"""The README's commands as a user runs them: install, `vllm serve`, and `doctor`, which needs no vLLM."""
+
+import json
+
+import pytest
+
+from tests.install.environment import Environment
+
+CHECKS = ["reuse", "gap policy", "chat", "warm = cold", "full gap = exact"]
+
+
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_the_readmes_command_reuses_documents_and_doctor_passes(
+    tmp_path, libraries, clone, wheel, without_vllm, kind
+):
+    from tests import tiny_models
+
+    environment = Environment(tmp_path, libraries)
+    environment.pip("install", wheel if kind == "wheel" else f"git+{clone.as_uri()}")
+    environment.use("with_vllm")
+    model = tiny_models.build("qwen3", tmp_path / "model", chat=True)
+    with environment.serve(model, VLLM_PATCHES_SPAN_CACHE="1") as url:
+        client = without_vllm if kind == "wheel" else environment
+        report = json.loads(client.run("vllm-patches", "doctor", "--url", url, "--json").stdout)
+    checks = {check["name"]: check for check in report["checks"]}
+    assert (report["ok"], report["vllm"], report["model"]) == (True, "0.35.0", model)
+    assert [checks[name]["state"] for name in CHECKS] == ["pass"] * len(CHECKS)
+    assert checks["reuse"]["figures"] == {"reused_tokens": 936, "moved_tokens": 936}
+    print(json.dumps(report, indent=0))

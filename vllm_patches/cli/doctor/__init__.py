@@ -1,0 +1,1 @@
+"""`vllm-patches doctor`: checks a running server from outside, with the standard library alone."""

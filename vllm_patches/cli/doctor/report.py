@@ -1,0 +1,78 @@
+"""What `doctor` found, as a table and as JSON."""
+
+import dataclasses
+import json
+import textwrap
+from dataclasses import dataclass, field
+from typing import Literal
+
+# "unknown" means that the server gave no evidence either way. Like "fail", it makes the exit status 1.
+State = Literal["pass", "fail", "unknown", "skip", "note"]
+
+REPORT_A_BUG = "Report this output and the server's log to vllm-patches. Until then, do not mark spans."
+_WIDTH = 110
+
+
+class Problem(Exception):
+    """Stops the examination. `status` is the HTTP status, if the server answered with an error."""
+
+    def __init__(self, cause: str, remedy: str, status: int | None = None) -> None:
+        super().__init__(cause)
+        self.cause, self.remedy, self.status = cause, remedy, status
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    state: State
+    detail: str
+    remedy: str = ""
+    figures: dict[str, float] = field(default_factory=dict)
+    # The data-parallel rank, if the server has several.
+    rank: int | None = None
+
+
+@dataclass
+class Report:
+    vllm_patches: str
+    url: str
+    vllm: str | None = None
+    model: str | None = None
+    max_model_len: int | None = None
+    kv_cache_dtype: str | None = None
+    checks: list[Check] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not any(check.state in ("fail", "unknown") for check in self.checks)
+
+    def as_json(self) -> str:
+        return json.dumps({"ok": self.ok, **dataclasses.asdict(self)})
+
+    def as_table(self) -> str:
+        lines = [f"Client: vllm-patches {self.vllm_patches}", f"Server: {self.url}"]
+        if self.model is not None:
+            lines[-1] += f", vLLM {self.vllm or 'of unknown version'}"
+            cache = f", kv_cache_dtype {self.kv_cache_dtype}" if self.kv_cache_dtype else ""
+            lines.append(f"Model:  {self.model}, max_model_len {self.max_model_len}{cache}")
+        for index, check in enumerate(self.checks):
+            if index == 0 or check.rank != self.checks[index - 1].rank:
+                lines += [""] if check.rank is None else ["", f"Data-parallel rank {check.rank}"]
+            lines += _row(check)
+        return "\n".join([*lines, "", self._verdict()])
+
+    def _verdict(self) -> str:
+        if self.ok:
+            return "Spans work on this server."
+        if any(check.state == "fail" and check.name != "server" for check in self.checks):
+            return "Spans do not work as they should on this server."
+        return "Whether spans work on this server could not be checked."
+
+
+def _row(check: Check) -> list[str]:
+    state = check.state.upper() if check.state in ("fail", "unknown") else check.state
+    start = f"{state:<9}{check.name:<18}"
+    lines: list[str] = []
+    for text in (check.detail, check.remedy and f"What to do: {check.remedy}"):
+        lines += textwrap.wrap(text, _WIDTH - len(start), break_long_words=False, break_on_hyphens=False)
+    return [(" " * len(start) if index else start) + line for index, line in enumerate(lines)]
