@@ -159,7 +159,7 @@ class MockVllm:
         if spans and fallback:
             self._counters[fallback] += 1
         own, before = list(prompt), [0, *prompt[:-1]]
-        reused = 0
+        reused, cut_off = 0, []
         for start, end in spans if self.span_cache and not fallback else ():
             first = start + (self.gap_length if gap is None else gap)
             first = min(first, end - 1) if fault == "gap falls short" else first
@@ -167,6 +167,7 @@ class MockVllm:
             warm = source in self._stored and fault != "stores nothing"
             self._stored.add(source)
             reused += warm * max(end - first, 0)
+            cut_off += range(first, end)
             if first == start or (fault == "gap falls short" and end - start == 2):
                 before[first] = 0
             if fault == "wrong KV" or (warm and fault == "stored KV decays"):
@@ -180,7 +181,7 @@ class MockVllm:
             0.85**age * (_vector(one) + _vector(other + 9999)) for age, (one, other) in enumerate(latest)
         )
         if self.chaotic_model:
-            logits = _vector(hash((*own, *before)) % 2**32)
+            logits = _vector(hash((*own, *before, *cut_off)) % 2**32)
         if fault == "ignores the prompt":
             logits = _vector(0)
         logits = logits + self.rounding * self._random.normal(size=VOCABULARY)

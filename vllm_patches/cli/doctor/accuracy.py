@@ -50,9 +50,11 @@ class Accuracy:
         """
         spliced = self._from_exact(self._probes.plain, self._probes.second_half)
         other_lead, other_text = self._from_exact(self._probes.with_other_lead), self._other_text
-        limit = (other_lead + other_text) / 2
+        # Any context at all upsets a model with random weights, so it can pass here but not fail.
+        too_sensitive = other_lead > 0.6 * other_text
+        limit = 0.6 * other_text if too_sensitive else (other_lead + other_text) / 2
         figures = {"distance": spliced, "limit": limit, "other_lead": other_lead, "other_text": other_text}
-        if other_lead > 0.6 * other_text:
+        if too_sensitive and spliced > limit:
             detail = (
                 f"Another lead moves this model's answer by {other_lead:.2g} and other text by "
                 f"{other_text:.2g}: too alike to tell right KV from wrong."

@@ -8,8 +8,6 @@ from vllm_patches.cli.doctor.report import Check, Problem
 from vllm_patches.cli.doctor.reuse import ran_exactly
 from vllm_patches.cli.doctor.server import CHAT, RESPONSES, Count, Reply, Server, new_salt
 
-_NOT_SERVED = (400, 404, 405, 501)
-
 
 class Chat:
     def __init__(self, server: Server) -> None:
@@ -25,7 +23,7 @@ class Chat:
     def marked_parts_are_reused(self) -> Check:
         reply = self._reply
         if isinstance(reply, Problem):
-            return Check("chat", "skip", f"Mark spans with `span_starts`, since {reply.cause}")
+            return Check("chat", "skip", f"The server takes no such chat. {reply.cause}")
         if reply.count is None:
             return Check("chat", "skip", "The server gives no count of a chat's reused tokens.")
         detail = (
@@ -58,13 +56,16 @@ class Chat:
         """The reply to a chat whose documents are stored, or why the server takes no such chat."""
         first, second = ((text, True) for text in self._documents)
         salt = new_salt()
+        takes_chats = False
         try:
             # This caches the template's beginning, so that the next two have the same prefix hit.
             self._server.chat(path, [("Hello.", False)], salt)
+            takes_chats = True
             cold = self._server.chat(path, [("Read:", False), first, second], salt)
             warm = self._server.chat(path, [("Now these:", False), second, first], salt, counted=True)
         except Problem as problem:
-            if problem.status in _NOT_SERVED or (path == RESPONSES and problem.status):
+            # With documents, HTTP 400 means that the template leaves no room for them.
+            if problem.status == 400 or (problem.status and not takes_chats):
                 return problem
             raise
         if warm.count and warm.count.includes_prefix and cold.count:
