@@ -11,9 +11,10 @@ from collections.abc import Callable
 
 import torch
 
+from vllm_patches.spans.kv.layout import Declared, Layer, recognise
 from vllm_patches.spans.kv.moves import moves
 from vllm_patches.spans.kv.rope import Rope
-from vllm_patches.spans.kv.torch_splice import Layer, TorchSplicer, upload
+from vllm_patches.spans.kv.torch_splice import TorchSplicer
 from vllm_patches.spans.kv.triton_splice import TritonSplicer
 from vllm_patches.spans.planning.step import Copy, Step
 
@@ -52,16 +53,17 @@ def main() -> None:
     shape = (arguments.layers, len(ids), BLOCK, arguments.heads, 2 * size)
     pool = torch.randn(shape, device=device).to(getattr(torch, arguments.dtype))
     rope = Rope(tuple(5e5 ** (-2 * i / size) for i in range(size // 2)))
-    layers = [Layer(cache.transpose(1, 2), size, 0, rope) for cache in pool]
+    declared = Declared(arguments.heads, size, size)
+    layers = [Layer(*recognise(cache.transpose(1, 2), declared, BLOCK), rope=rope) for cache in pool]
     kernel, in_torch = TritonSplicer(layers), TorchSplicer(layers)
     batches = list(moves(steps, BLOCK))
-    uploaded = [upload(batch, device) for batch in batches]
+    uploaded = [batch.to(device) for batch in batches]
 
     results = []
     for splice in (kernel, in_torch):
         for batch in batches:
             splice(batch)
-        results.append(layers[-1].read(uploaded[-1][2]))
+        results.append(layers[-1].read(uploaded[-1].targets(0)))
     print(
         f"relative difference of the two splices: {(results[0] - results[1]).norm() / results[1].norm():.1e}"
     )

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from vllm_patches.spans.kv import torch_splice as splice
+from vllm_patches.spans.kv.layout import Declared, Layer, recognise
 from vllm_patches.spans.kv.moves import moves
 from vllm_patches.spans.kv.rope import Rope
 from vllm_patches.spans.planning.step import Copy, Step
@@ -29,7 +30,7 @@ def main() -> int:
     blocks = list(range(2 * LONGEST // BLOCK))
     # One layer of Llama 3 8B. Layers are spliced one after another, so their number does not matter.
     cache = torch.ones(len(blocks), 8, BLOCK, 256, dtype=torch.bfloat16)
-    layers = [splice.Layer(cache, 128, 0, Rope((0.5,) * 64))]
+    layers = [Layer(*recognise(cache, Declared(8, 128, 128), BLOCK), rope=Rope((0.5,) * 64))]
     worst = 0.0
     for label, chunk in (("a CPU's chunks", splice.CPU_CHUNK_BYTES), ("a GPU's chunks", splice.CHUNK_BYTES)):
         splicer = splice.TorchSplicer(layers, chunk)

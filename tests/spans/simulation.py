@@ -176,8 +176,9 @@ class Simulation:
 
     def _splice(self, steps):
         for batch in moves(steps, BLOCK):
-            for shift, *slots in batch.T.tolist():
-                for group, (source, target) in enumerate(zip(slots[::2], slots[1::2], strict=True)):
+            for group in range(batch.num_groups):
+                columns = (batch.shifts, batch.sources(group), batch.targets(group))
+                for shift, source, target in zip(*(column.tolist() for column in columns), strict=True):
                     assert target >= BLOCK, "spliced into the null block"
                     assert self.slots[source][0] == group
                     self.slots[target] = (group, self.slots[source][1] + shift, self.slots[source][2])

@@ -1,46 +1,99 @@
-"""From a step's copies to cache slots, a bounded number at a time."""
+"""From a step's copies to cache slots, a bounded number of tokens at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
 import torch
 
+from vllm_patches.spans.kv.layout import slot_numbers
 from vllm_patches.spans.planning.step import Blocks, Step
 
-_BATCH = 1 << 15
+_MAX_TOKENS = 1 << 15
 
 
-def moves(steps: Sequence[Step], block_size: int) -> Iterator[torch.Tensor]:
-    """Tensors with a column for each token. Row 0 is its shift in position; rows 1 + 2g and 2 + 2g are its
-    source and target slots in KV cache group g."""
+@dataclass(frozen=True, eq=False)
+class Moves:
+    """For each of some tokens: how far its position moves, and between which slots in each KV cache group.
+
+    They are rows of one tensor, so that one transfer takes them to the device.
+    """
+
+    _table: torch.Tensor
+
+    @classmethod
+    def of(cls, shifts: np.ndarray, sources: np.ndarray, targets: np.ndarray) -> "Moves":
+        """From [tokens], [groups, tokens] and [groups, tokens]."""
+        # Left to choose, NumPy may store the result by columns, and the kernel needs each row in one piece.
+        table = np.empty((1 + len(sources) + len(targets), len(shifts)), np.int64)
+        return cls(torch.from_numpy(np.concatenate([shifts[None], sources, targets], out=table)))
+
+    def __len__(self) -> int:
+        return self._table.shape[1]
+
+    @property
+    def num_groups(self) -> int:
+        return len(self._table) // 2
+
+    @property
+    def shifts(self) -> torch.Tensor:
+        return self._table[0]
+
+    def sources(self, group: int) -> torch.Tensor:
+        return self._table[1 + group]
+
+    def targets(self, group: int) -> torch.Tensor:
+        return self._table[1 + self.num_groups + group]
+
+    def split(self, num_tokens: int) -> list["Moves"]:
+        return [Moves(part) for part in self._table.split(num_tokens, dim=1)]
+
+    def to(self, device: torch.device) -> "Moves":
+        return Moves(upload(self._table, device))
+
+
+# Copies the tokens' KV in every layer, and turns their keys.
+Splicer = Callable[[Moves], None]
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy to a GPU makes the host wait unless it is from memory that is pinned and has no gaps."""
+    if device.type == "cuda":
+        tensor = tensor.contiguous().pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
+def moves(steps: Sequence[Step], block_size: int) -> Iterator[Moves]:
+    """All copies of these steps, on the CPU."""
+    # The block tables of all requests and sources are laid end to end, as if they were one long sequence's.
     tables: list[Blocks] = []
-    runs = []
-    used = 0
+    num_blocks = 0
 
-    def place(blocks: Blocks) -> int:
-        """Where the table's position 0 is, once all tables are laid end to end."""
-        nonlocal used
-        tables.append(blocks)
-        used += len(blocks[0])
-        return (used - len(blocks[0])) * block_size
+    def append(block_ids: Blocks) -> int:
+        """Returns the position in that long sequence at which this table begins."""
+        nonlocal num_blocks
+        tables.append(block_ids)
+        num_blocks += len(block_ids[0])
+        return (num_blocks - len(block_ids[0])) * block_size
 
+    copies = []
     for step in steps:
-        target = place(step.block_ids) if step.copies else 0
-        for start, end, offset, blocks in step.copies:
-            runs.append((end - start, start - offset, place(blocks) + offset, target + start))
-    if not runs:
+        request = append(step.block_ids) if step.copies else 0
+        for start, end, offset, block_ids in step.copies:
+            copies.append((end - start, start - offset, append(block_ids) + offset, request + start))
+    if not copies:
         return
-    table = np.stack([np.fromiter(chain(*group), np.int64, used) for group in zip(*tables, strict=True)])
-    lengths, shifts, sources, targets = np.array(runs, np.int64).T
+    by_group = zip(*tables, strict=True)
+    joined = np.stack([np.fromiter(chain(*group), np.int64, num_blocks) for group in by_group])
+    lengths, shifts, source_starts, target_starts = np.array(copies, np.int64).T
     ends = lengths.cumsum()
-    for first in range(0, ends[-1], _BATCH):
-        tokens = np.arange(first, min(first + _BATCH, ends[-1]))
-        run = ends.searchsorted(tokens, "right")
-        within = tokens - (ends - lengths)[run]
-        result = np.empty((1 + 2 * len(table), len(tokens)), np.int64)
-        result[0] = shifts[run]
-        for row, starts in ((1, sources), (2, targets)):
-            block, offset = np.divmod(starts[run] + within, block_size)
-            result[row::2] = table[:, block] * block_size + offset
-        yield torch.from_numpy(result)
+    for first in range(0, ends[-1], _MAX_TOKENS):
+        tokens = np.arange(first, min(first + _MAX_TOKENS, ends[-1]))
+        copy = ends.searchsorted(tokens, "right")
+        within = tokens - (ends - lengths)[copy]
+        yield Moves.of(
+            shifts[copy],
+            slot_numbers(joined, source_starts[copy] + within, block_size),
+            slot_numbers(joined, target_starts[copy] + within, block_size),
+        )

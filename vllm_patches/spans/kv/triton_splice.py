@@ -1,80 +1,122 @@
 """The splice as one Triton kernel. Layers of one shape and style share a launch, and the host never waits."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import torch
 import triton
 import triton.language as tl
 
-from vllm_patches.spans.kv.torch_splice import Layer, upload
+from vllm_patches.spans.kv.layout import Layer
+from vllm_patches.spans.kv.moves import Moves
+from vllm_patches.spans.kv.triton_e4m3 import decode, encode
 
-_TILE = 16
+_TOKENS_PER_PROGRAM = 16
+_TYPES = {
+    torch.float32: tl.float32,
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.bfloat16,
+    torch.float8_e4m3fn: tl.float8e4nv,
+    torch.float8_e4m3fnuz: tl.float8e4b8,
+    torch.float8_e5m2: tl.float8e5,
+}
 
 
+@triton.jit
+def _load(pointers: tl.tensor, mask: tl.tensor, E4M3_AS_BYTES: tl.constexpr) -> tl.tensor:
+    stored = tl.load(pointers, mask)
+    return decode(stored) if E4M3_AS_BYTES else stored.to(tl.float32)
+
+
+@triton.jit
+def _store(
+    pointers: tl.tensor, numbers: tl.tensor, mask: tl.tensor, LIMIT: tl.constexpr, E4M3_AS_BYTES: tl.constexpr
+) -> None:
+    if E4M3_AS_BYTES:
+        tl.store(pointers, encode(numbers), mask)
+    elif LIMIT > 0:
+        tl.store(pointers, tl.clamp(numbers, -LIMIT, LIMIT), mask)
+    else:
+        tl.store(pointers, numbers, mask)
+
+
+# Triton compiles again for each new value or alignment of an argument that it specialises on. Only these four
+# change between calls, so the self-check's call compiles all that serving needs.
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["shifts", "sources", "targets"])
 def splice_kernel(
-    cache: tl.tensor,
-    layer_offsets: tl.tensor,
-    turns: tl.tensor,
+    addresses: tl.tensor,
+    frequencies: tl.tensor,
     shifts: tl.tensor,
     sources: tl.tensor,
     targets: tl.tensor,
     count: tl.tensor,
-    BLOCK_STRIDE: tl.constexpr,
-    HEAD_STRIDE: tl.constexpr,
-    SLOT_STRIDE: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PAIRS: tl.constexpr,
-    PADDED_PAIRS: tl.constexpr,
-    PADDED_REST: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
+    DTYPE: tl.constexpr,
+    E4M3_AS_BYTES: tl.constexpr,
     LIMIT: tl.constexpr,
     ALIGNMENT: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    BEFORE: tl.constexpr,
+    PAIRS: tl.constexpr,
+    AFTER: tl.constexpr,
+    PADDED_BEFORE: tl.constexpr,
+    PADDED_PAIRS: tl.constexpr,
+    PADDED_AFTER: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    """A program moves TILE tokens in one layer. Of a head's vector, it copies BEFORE dimensions, turns PAIRS
+    pairs and copies AFTER more. `Geometry` explains the strides."""
     layer = tl.program_id(1)
     token = tl.program_id(0) * TILE + tl.arange(0, TILE)
     live = token < count
-    base = cache + tl.load(layer_offsets + layer) * ALIGNMENT
+    # An absolute address, not an offset from a tensor argument. Each layer may have a storage of its own, and
+    # on AMD, Triton cuts offsets to 32 bits if the argument's storage is under 2 GiB.
+    cache = tl.multiple_of(tl.load(addresses + layer).to(tl.pointer_type(DTYPE)), ALIGNMENT)
     source = tl.load(sources + token, live, 0)
     target = tl.load(targets + token, live, 0)
-    read = (base + source // BLOCK_SIZE * BLOCK_STRIDE + source % BLOCK_SIZE * SLOT_STRIDE)[:, None]
-    write = (base + target // BLOCK_SIZE * BLOCK_STRIDE + target % BLOCK_SIZE * SLOT_STRIDE)[:, None]
+    read = (cache + source // PAGE_SIZE * PAGE_STRIDE + source % PAGE_SIZE * SLOT_STRIDE)[:, None]
+    write = (cache + target // PAGE_SIZE * PAGE_STRIDE + target % PAGE_SIZE * SLOT_STRIDE)[:, None]
 
     # A full turn is 2**64, so the product wraps to the exact angle without float64, which GPUs throttle.
     pair = tl.arange(0, PADDED_PAIRS)[None, :]
-    phase = tl.load(shifts + token, live, 0)[:, None] * tl.load(turns + layer * PAIRS + pair, pair < PAIRS, 0)
-    angle = (phase >> 32).to(tl.int32).to(tl.float32) * (6.283185307179586 / 4294967296.0)
+    frequency = tl.load(frequencies + layer * PAIRS + pair, pair < PAIRS, 0)
+    phase = tl.load(shifts + token, live, 0)[:, None] * frequency
+    angle = phase.to(tl.float32) * (6.283185307179586 / 18446744073709551616.0)
     cos, sin = tl.cos(angle), tl.sin(angle)
 
-    both = tl.arange(0, 2 * PADDED_PAIRS)[None, :]
-    rest = 2 * PAIRS + tl.arange(0, PADDED_REST)[None, :]
+    before = tl.arange(0, PADDED_BEFORE)[None, :]
+    turned = tl.arange(0, 2 * PADDED_PAIRS)[None, :]
+    after = tl.arange(0, PADDED_AFTER)[None, :]
+    in_before = live[:, None] & (before < BEFORE)
     in_pairs = live[:, None] & (pair < PAIRS)
-    in_both = live[:, None] & (both < 2 * PAIRS)
-    in_rest = live[:, None] & (rest < WIDTH)
+    in_turned = live[:, None] & (turned < 2 * PAIRS)
+    in_after = live[:, None] & (after < AFTER)
     for _ in range(HEADS):
-        unturned = tl.load(read + rest, in_rest)
+        # Loaded early, so that it is on its way while the pairs are turned.
+        if AFTER > 0:
+            tail = tl.load(read + BEFORE + 2 * PAIRS + after, in_after)
         if PAIRS > 0:
             if INTERLEAVED:
-                x, y = tl.split(
-                    tl.reshape(tl.load(read + both, in_both).to(tl.float32), TILE, PADDED_PAIRS, 2)
-                )
+                both = _load(read + BEFORE + turned, in_turned, E4M3_AS_BYTES)
+                x, y = tl.split(tl.reshape(both, TILE, PADDED_PAIRS, 2))
             else:
-                x = tl.load(read + pair, in_pairs).to(tl.float32)
-                y = tl.load(read + PAIRS + pair, in_pairs).to(tl.float32)
+                x = _load(read + BEFORE + pair, in_pairs, E4M3_AS_BYTES)
+                y = _load(read + BEFORE + PAIRS + pair, in_pairs, E4M3_AS_BYTES)
             x, y = x * cos - y * sin, y * cos + x * sin
-            if LIMIT > 0:
-                x, y = tl.clamp(x, -LIMIT, LIMIT), tl.clamp(y, -LIMIT, LIMIT)
             if INTERLEAVED:
-                tl.store(write + both, tl.reshape(tl.join(x, y), TILE, 2 * PADDED_PAIRS), in_both)
+                both = tl.reshape(tl.join(x, y), TILE, 2 * PADDED_PAIRS)
+                _store(write + BEFORE + turned, both, in_turned, LIMIT, E4M3_AS_BYTES)
             else:
-                tl.store(write + pair, x, in_pairs)
-                tl.store(write + PAIRS + pair, y, in_pairs)
-        tl.store(write + rest, unturned, in_rest)
+                _store(write + BEFORE + pair, x, in_pairs, LIMIT, E4M3_AS_BYTES)
+                _store(write + BEFORE + PAIRS + pair, y, in_pairs, LIMIT, E4M3_AS_BYTES)
+        if AFTER > 0:
+            tl.store(write + BEFORE + 2 * PAIRS + after, tail, in_after)
+        if BEFORE > 0:
+            tl.store(write + before, tl.load(read + before, in_before), in_before)
         read += HEAD_STRIDE
         write += HEAD_STRIDE
 
@@ -83,65 +125,70 @@ class Launch:
     """Layers that differ only in where their cache is, and in their frequencies."""
 
     def __init__(self, layers: Sequence[Layer]) -> None:
+        # Held, so that the addresses stay theirs.
+        self._layers = layers
         first = layers[0]
-        self.cache, self.group = first.cache, first.group
-        offsets = [
-            (layer.cache.data_ptr() - self.cache.data_ptr()) // self.cache.element_size() for layer in layers
-        ]
-        # Stored divided, so that the compiler can see that wide loads are aligned.
-        alignment = math.gcd(16, *offsets)
-        turns = [_fixed_point(frequency) for layer in layers for frequency in layer.rope.frequencies]
-        self.offsets = torch.tensor([offset // alignment for offset in offsets], device=self.cache.device)
-        self.turns = torch.tensor(turns or [0], dtype=torch.int64, device=self.cache.device)
-        _, heads, block_size, width = self.cache.shape
-        pairs = len(first.rope.frequencies)
-        self.constants: dict[str, Any] = {
-            "BLOCK_STRIDE": self.cache.stride(0),
-            "HEAD_STRIDE": self.cache.stride(1),
-            "SLOT_STRIDE": self.cache.stride(2),
-            "BLOCK_SIZE": block_size,
-            "HEADS": heads,
-            "WIDTH": width,
-            "PAIRS": pairs,
-            "PADDED_PAIRS": triton.next_power_of_2(max(pairs, 1)),
-            "PADDED_REST": triton.next_power_of_2(width - 2 * pairs),
+        device, geometry = first.cache.device, first.geometry()
+        addresses = [layer.cache.data_ptr() for layer in layers]
+        frequencies = [_fixed_point(frequency) for layer in layers for frequency in layer.rope.frequencies]
+        self._addresses = torch.tensor(addresses, dtype=torch.uint64, device=device)
+        self._frequencies = torch.tensor(frequencies or [0], dtype=torch.int64, device=device)
+        as_bytes = geometry.dtype == torch.float8_e4m3fn and not _has_e4m3()
+        turned = geometry.turned
+        sizes = {"BEFORE": turned.start, "PAIRS": len(turned) // 2, "AFTER": geometry.width - turned.stop}
+        self._constants = {
+            "DTYPE": tl.uint8 if as_bytes else _TYPES[geometry.dtype],
+            "E4M3_AS_BYTES": as_bytes,
+            "LIMIT": first.limit or 0.0,
+            # In bytes. The compiler needs it to use wide loads and stores.
+            "ALIGNMENT": math.gcd(16, *addresses),
+            "PAGE_SIZE": geometry.page_size,
+            "PAGE_STRIDE": geometry.page_stride,
+            "SLOT_STRIDE": geometry.slot_stride,
+            "HEAD_STRIDE": geometry.head_stride,
+            "HEADS": geometry.heads,
+            **sizes,
+            **{f"PADDED_{name}": triton.next_power_of_2(max(size, 1)) for name, size in sizes.items()},
             "INTERLEAVED": first.rope.interleaved,
-            "LIMIT": torch.finfo(self.cache.dtype).max if self.cache.element_size() == 1 else 0.0,
-            "ALIGNMENT": alignment,
-            "TILE": _TILE,
+            "TILE": _TOKENS_PER_PROGRAM,
         }
 
-    def __call__(self, moves: torch.Tensor) -> None:
-        count = moves.shape[1]
-        sources, targets = moves[1 + 2 * self.group], moves[2 + 2 * self.group]
-        splice_kernel[triton.cdiv(count, _TILE), len(self.offsets)](
-            self.cache, self.offsets, self.turns, moves[0], sources, targets, count, **self.constants
+    def __call__(self, moves: Moves) -> None:
+        """The moves must be on the device."""
+        group = self._layers[0].group
+        splice_kernel[triton.cdiv(len(moves), _TOKENS_PER_PROGRAM), len(self._layers)](
+            self._addresses,
+            self._frequencies,
+            moves.shifts,
+            moves.sources(group),
+            moves.targets(group),
+            len(moves),
+            **self._constants,
         )
 
 
 class TritonSplicer:
     def __init__(self, layers: Sequence[Layer]) -> None:
-        alike: dict[Any, list[Layer]] = {}
+        self._device = layers[0].cache.device
+        alike: dict[Hashable, list[Layer]] = {}
         for layer in layers:
-            cache, rope = layer.cache, layer.rope
-            if cache.stride(3) != 1:
-                raise ValueError("a head's dimensions are not contiguous in the cache")
-            kind = (
-                layer.group,
-                cache.dtype,
-                cache.shape,
-                cache.stride(),
-                len(rope.frequencies),
-                rope.interleaved,
-            )
-            alike.setdefault(kind, []).append(layer)
-        self.launches = [Launch(group) for group in alike.values()]
+            alike.setdefault((layer.group, layer.geometry(), layer.rope.interleaved), []).append(layer)
+        self.launches = [Launch(kind) for kind in alike.values()]
 
-    def __call__(self, moves: torch.Tensor) -> None:
-        moves = upload(moves, self.launches[0].cache.device)
+    def __call__(self, moves: Moves) -> None:
+        on_device = moves.to(self._device)
         for launch in self.launches:
-            launch(moves)
+            launch(on_device)
+
+
+def _has_e4m3() -> bool:
+    """Whether Triton can convert e4m3 on the current device. Its interpreter tries, but rounds wrongly."""
+    if triton.knobs.runtime.interpret:
+        return False
+    target = triton.runtime.driver.active.get_current_target()
+    return target.backend != "cuda" or target.arch >= 89
 
 
 def _fixed_point(frequency: float) -> int:
+    """Radians as a signed 64-bit fraction of a full turn."""
     return (round(frequency / math.tau * 2**64) + 2**63) % 2**64 - 2**63

@@ -1,0 +1,76 @@
+"""Reads the loaded model: its attention layers' caches, and its rotary frequencies."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from vllm_patches.spans.kv.layout import Declared, Layer, recognise
+from vllm_patches.spans.worker.self_check import Failed
+
+
+def attention_layers(runner: Any) -> Iterator[tuple[int, str, Any]]:
+    """Each of this worker's attention modules, after its KV cache group and its name."""
+    for number, group in enumerate(runner.kv_cache_config.kv_cache_groups):
+        for name in group.layer_names:
+            yield number, name, runner.compilation_config.static_forward_context[name]
+
+
+def cache_layers(runner: Any, block_size: int) -> Iterator[Layer]:
+    """The layers that have a cache of their own. Calibration has yet to find their RoPE."""
+    attention_groups = {
+        name: group for groups in runner.attn_groups for group in groups for name in group.layer_names
+    }
+    for cache_group, name, attention in attention_layers(runner):
+        if getattr(attention, "kv_sharing_target_layer_name", None):
+            continue
+        group = attention_groups[name]
+        declared = Declared(
+            attention.num_kv_heads,
+            attention.head_size,
+            getattr(attention, "head_size_v", attention.head_size),
+            repacked=group.kv_cache_spec.num_head_slots is not None,
+        )
+        recognised = recognise(_typed_cache(attention), declared, block_size)
+        if recognised is None:
+            raise Failed(
+                f"the attention backend {group.backend.get_name()} keeps the cache of {name} in a layout "
+                f"that cannot be spliced, of shape {tuple(attention.kv_cache.shape)}; {_remedy()}"
+            )
+        yield Layer(*recognised, group=cache_group, name=name)
+
+
+def _typed_cache(attention: Any) -> torch.Tensor:
+    """vLLM keeps an fp8 cache as bytes. Which e4m3 they are depends on the GPU."""
+    from vllm.platforms import current_platform
+
+    if attention.kv_cache.dtype != torch.uint8:
+        return attention.kv_cache
+    is_e5m2 = "e5m2" in attention.kv_cache_dtype
+    return attention.kv_cache.view(torch.float8_e5m2 if is_e5m2 else current_platform.fp8_dtype())
+
+
+def _remedy() -> str:
+    from vllm.platforms import current_platform
+
+    other = "ROCM_AITER_UNIFIED_ATTN" if current_platform.is_rocm() else "FLASH_ATTN"
+    return f"pass --attention-backend TRITON_ATTN or {other}"
+
+
+def rotary_frequencies(model: torch.nn.Module) -> Iterator[list[float]]:
+    """Every set of frequencies that is found in a buffer, in radians per position."""
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if name.endswith("inv_freq") and "original" not in name and buffer.dim() == 1:
+                yield buffer.tolist()
+            elif name == "cos_sin_cache" and buffer.dim() == 2 and buffer.is_floating_point():
+                # A 16-bit table is too coarse to give the frequencies.
+                if buffer.dtype != torch.float32 and hasattr(module, "_compute_cos_sin_cache"):
+                    buffer = module._compute_cos_sin_cache()
+                # The angles at position 1 are the frequencies, scaled. YaRN's magnitude factor cancels.
+                cos, sin = buffer[1].cpu().double().chunk(2)
+                yield torch.atan2(sin, cos).tolist()
+            elif name == "embed_positions" and buffer.dim() == 2:
+                # GPT-J's table, which has the sines first.
+                sin, cos = buffer[1].cpu().double().chunk(2)
+                yield torch.atan2(sin, cos).tolist()

@@ -1,0 +1,87 @@
+"""Runs the model on the self-check's prompt, before any request arrives."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+
+from vllm_patches.spans.planning.step import Blocks, Row, Step
+from vllm_patches.spans.vllm_hooks.layers import attention_layers
+from vllm_patches.spans.vllm_hooks.outputs import prefill_only
+from vllm_patches.spans.worker import repeated_prompt
+from vllm_patches.spans.worker.self_check import Failed
+
+_REQUEST_ID = "span-self-check"
+
+
+def compute_repeated_prompt(worker: Any, block_size: int) -> tuple[Blocks, int]:
+    """Returns the prompt's blocks and length. It is computed as a source is, so that path is checked too."""
+    runner = worker.model_runner
+    block_ids, length = _borrow_blocks(runner, block_size)
+    # Both ends of a vocabulary hold reserved tokens, whose embeddings can be zero.
+    token = runner.vocab_size // 3
+    request = NewRequestData(
+        req_id=_REQUEST_ID,
+        prompt_token_ids=[token],
+        prefill_token_ids=[token],
+        mm_features=[],
+        sampling_params=prefill_only(),
+        pooling_params=None,
+        block_ids=block_ids,
+        num_computed_tokens=0,
+        lora_request=None,
+    )
+    with _without_connector(runner), _without_attention_sinks(runner):
+        for start in range(0, length, runner.max_num_tokens):
+            count = min(runner.max_num_tokens, length - start)
+            row = Row(start, start + count, [token] * count)
+            output = SchedulerOutput.make_empty()
+            output.scheduled_new_reqs = [request]
+            output.num_scheduled_tokens, output.total_num_scheduled_tokens = {_REQUEST_ID: count}, count
+            output.span_steps = {_REQUEST_ID: Step(block_ids, [row], [], False)}
+            worker.execute_model(output)
+            worker.sample_tokens(None)
+            # The next pass reuses the runner's host buffers, which the device may still be reading.
+            torch.get_device_module(runner.device).synchronize()
+        output = SchedulerOutput.make_empty()
+        output.finished_req_ids = {_REQUEST_ID}
+        worker.execute_model(output)
+    return block_ids, length
+
+
+def _borrow_blocks(runner: Any, block_size: int) -> tuple[Blocks, int]:
+    """The pool is still empty, so any blocks will do but block 0, vLLM's null block."""
+    num_groups = len(runner.kv_cache_config.kv_cache_groups)
+    room = (runner.kv_cache_config.num_blocks - 1) // num_groups * block_size
+    length = min(repeated_prompt.LENGTH, runner.max_model_len - 1, room)
+    if length < repeated_prompt.MIN_LENGTH:
+        raise Failed(f"{length} tokens are too few for the self-check")
+    count = -(-length // block_size)
+    firsts = range(1, 1 + num_groups * count, count)
+    return tuple(list(range(first, first + count)) for first in firsts), length
+
+
+@contextlib.contextmanager
+def _without_connector(runner: Any) -> Iterator[None]:
+    runner.kv_connector.set_disabled(True)
+    try:
+        yield
+    finally:
+        runner.kv_connector.set_disabled(False)
+
+
+@contextlib.contextmanager
+def _without_attention_sinks(runner: Any) -> Iterator[None]:
+    """A sink's share of attention depends on the position, and with it the next layer's KV would."""
+    backends = (getattr(attention, "impl", None) for _, _, attention in attention_layers(runner))
+    found = (getattr(backend, "sinks", None) for backend in backends)
+    saved = [(sinks, sinks.clone()) for sinks in found if sinks is not None]
+    for sinks, _ in saved:
+        sinks.fill_(-1e4)
+    try:
+        yield
+    finally:
+        for sinks, values in saved:
+            sinks.copy_(values)

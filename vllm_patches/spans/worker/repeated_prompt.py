@@ -1,0 +1,29 @@
+"""The KV of a prompt of one repeated token, which calibration and the self-check both work from.
+
+In such a prompt, a layer's KV differs by position only through RoPE. So splicing the first half onto the
+second must change nothing.
+"""
+
+import torch
+
+from vllm_patches.spans.kv.layout import Layer
+from vllm_patches.spans.kv.moves import Moves, moves
+from vllm_patches.spans.planning.step import Blocks, Copy, Step
+
+MIN_LENGTH, LENGTH = 4, 128
+
+
+def first_half_onto_second(block_ids: Blocks, length: int, block_size: int) -> Moves:
+    # Odd, so that a token's place in its block changes too.
+    shift = length // 2 + 1 | 1
+    (found,) = moves([Step(block_ids, [], [Copy(shift, length, 0, block_ids)], False)], block_size)
+    return found
+
+
+def relative_errors(layer: Layer, found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """For each token, the error in whichever part of the layer's layout is furthest off."""
+    errors = []
+    for part in layer.layout.parts:
+        wrong, right = (vectors[..., part.start : part.stop] for vectors in (found - expected, expected))
+        errors.append(wrong.norm(dim=(1, 2)) / right.norm(dim=(1, 2)))
+    return torch.stack(errors).amax(0)
