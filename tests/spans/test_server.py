@@ -6,6 +6,7 @@ import random
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import httpx
@@ -14,6 +15,7 @@ import pytest
 
 from tests.spans.helpers import CHAT_ANCHOR, Case, doc, text
 from tests.spans.server import SMALL_POOL, serve
+from vllm_patches.spans.fallbacks import IgnoredMarker
 
 GAP, AUTO = 8, 150
 WORDS = [
@@ -182,6 +184,8 @@ def test_indices_and_gap_length_in_xargs_on_completions_and_chat(client, tokeniz
         (["Hello"], {"span_starts": list(range(5000))}, "span_starts"),
         (["Hello"], {"cross_span_starts": [9999]}, "cross_span_starts"),
         (["Hello"], {"gap_length": -2}, "gap_length"),
+        (["Hello"], {"span_cache": "no"}, "span_cache"),
+        (["Hello"], {"span_cache": 2}, "span_cache"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -195,6 +199,199 @@ def test_bad_indices_on_completions_get_a_400_too(client, stream):
     body = {"vllm_xargs": {"span_starts": [3]}}
     with pytest.raises(openai.BadRequestError, match="span_starts"):
         client.completions.create(model="model", prompt=[5, 6, 7], extra_body=body, stream=stream)
+
+
+def post(server, path, **body):
+    return httpx.post(f"{server.url}{path}", json={"model": "model", **body}, timeout=60)
+
+
+def reused_by(server, path, **body):
+    """The span tokens that a request reuses."""
+    before = server.metric("span_cache_reused_tokens_total")
+    post(server, path, **body).raise_for_status()
+    return server.metric("span_cache_reused_tokens_total") - before
+
+
+def ignored(server):
+    labels = (kind.label for kind in IgnoredMarker)
+    return Counter(
+        {label: server.metric("span_cache_ignored_markers_total", reason=label) for label in labels}
+    )
+
+
+CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
+ONE_TOKEN = {CHAT: {"max_tokens": 1}, RESPONSES: {"max_output_tokens": 1}, MESSAGES: {"max_tokens": 1}}
+MARKED = {"cache_span": True}
+ASK = {"role": "user", "content": "Find it."}
+TOOL_USE = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "search", "input": {}}]}
+FUNCTION_CALL = {"type": "function_call", "call_id": "1", "name": "search", "arguments": "{}"}
+
+
+def input_text(content, marker=True):
+    return part(content, marker) | {"type": "input_text"}
+
+
+def tool_result(content, **keys):
+    block = {"type": "tool_result", "tool_use_id": "1", "content": content, **keys}
+    return [ASK, TOOL_USE, {"role": "user", "content": [block]}]
+
+
+def function_output(output, **keys):
+    return [ASK, FUNCTION_CALL, {"type": "function_call_output", "call_id": "1", "output": output, **keys}]
+
+
+WAYS_TO_MARK = {
+    "chat message": (CHAT, {"messages": [ASK, {"role": "user", "content": prose(1), **MARKED}]}),
+    "chat message of parts": (CHAT, {"messages": [user(part(prose(2), False), prose(1))[0] | MARKED]}),
+    "responses part": (RESPONSES, {"input": user(input_text("Now:", None), input_text(prose(1)))}),
+    "responses message": (RESPONSES, {"input": [ASK, {"role": "user", "content": prose(1), **MARKED}]}),
+    "responses tool output": (RESPONSES, {"input": function_output(prose(1), **MARKED)}),
+    "responses tool output's part": (RESPONSES, {"input": function_output([input_text(prose(1))])}),
+    "anthropic block": (MESSAGES, {"messages": user(prose(1), part(prose(1)), "How?")}),
+    "anthropic only block": (MESSAGES, {"messages": [ASK, *user(part(prose(1)))]}),
+    "anthropic message": (MESSAGES, {"messages": [ASK, {"role": "user", "content": prose(1), **MARKED}]}),
+    "anthropic system": (MESSAGES, {"system": [part("Read:\n", None), part(prose(1))], "messages": [ASK]}),
+    "anthropic tool result": (MESSAGES, {"messages": tool_result(prose(1), **MARKED)}),
+    "anthropic tool result's block": (
+        MESSAGES,
+        {"messages": tool_result([part("1:", None), part(prose(1))])},
+    ),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_MARK)
+def test_a_document_from_a_chat_is_reused_however_it_is_marked(client, server, tokenizer, way):
+    chat(client, user(part(prose(1)), part(prose(2)), "Why?"))
+    path, body = WAYS_TO_MARK[way]
+    before = ignored(server)
+    assert reused_by(server, path, **body, **ONE_TOKEN[path]) == spliceable(tokenizer, prose(1))
+    assert ignored(server) == before
+
+
+def test_marking_anthropic_blocks_leaves_the_prompt_as_it_is(client, server):
+    def answer(marker):
+        system = [part(prose(1), marker), part(prose(2), marker)]
+        messages = tool_result([part(prose(3), marker), part(prose(4), marker)])
+        options = {"max_tokens": 6, "temperature": 0, "vllm_xargs": {"gap_length": 999}}
+        return post(server, MESSAGES, system=system, messages=messages, **options).json()
+
+    marked, unmarked = answer(True), answer(None)
+    assert marked["content"] == unmarked["content"]
+    # Only a prompt with the very same tokens can be a prefix hit up to its last block.
+    assert unmarked["usage"]["cache_read_input_tokens"] > 200
+    assert unmarked["usage"]["input_tokens"] <= 16
+
+
+def test_an_anthropic_block_can_be_exempt_from_automatic_marking(client, server, tokenizer):
+    long = prose(1, AUTO)
+    chat(client, user(long, "Why?"))
+    assert reused_by(server, MESSAGES, messages=tool_result(long, cache_span=False), max_tokens=1) == 0
+    assert reused_by(server, MESSAGES, messages=tool_result(long), max_tokens=1) == spliceable(
+        tokenizer, long
+    )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "body", "key"),
+    [
+        (RESPONSES, {"input": "Hello", "vllm_xargs": {"span_starts": [9999]}}, "span_starts"),
+        (RESPONSES, {"input": user(input_text("Hello", "yes"))}, "cache_span"),
+        (RESPONSES, {"input": function_output("Hello", cache_span=1)}, "input[2].cache_span"),
+        (MESSAGES, {"messages": [ASK], "vllm_xargs": {"span_starts": [9999]}}, "span_starts"),
+        (MESSAGES, {"messages": [ASK], "system": [part("Hello", "yes")]}, "system[0].cache_span"),
+        (MESSAGES, {"messages": user(part("Hello")), "vllm_xargs": {"span_starts": [3]}}, "not both"),
+        (CHAT, {"messages": [ASK | {"cache_span": "yes"}]}, "messages[0].cache_span"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_markers_get_a_400_in_every_api(server, path, body, key, stream):
+    reply = post(server, path, **body, **ONE_TOKEN[path], stream=stream)
+    assert reply.status_code == 400
+    assert key in reply.json()["error"]["message"]
+
+
+GOOD = user("Now:", part(prose(1)), "How?")
+TYPO = {"type": "text", "text": "Hello", "cache_spans": True}
+GOOD_INPUT = user(input_text("Now:", None), input_text(prose(1)))
+TOOL = {"name": "search", "parameters": {"type": "object"}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "path", "body"),
+    [
+        ("unknown_key", CHAT, {"messages": [*user(TYPO, TYPO), *GOOD]}),
+        ("unknown_key", CHAT, {"messages": GOOD, "vllm_xargs": {"gap_lenght": 3}}),
+        ("unknown_key", CHAT, {"messages": GOOD, "span_cache": False}),
+        ("unknown_key", MESSAGES, {"messages": [*user(TYPO), *GOOD]}),
+        ("tool", CHAT, {"messages": GOOD, "tools": [{"function": TOOL, **MARKED}], "tool_choice": "none"}),
+        ("tool", CHAT, {"messages": GOOD, "tools": [{"function": TOOL | MARKED}], "tool_choice": "none"}),
+        (
+            "tool",
+            RESPONSES,
+            {"input": GOOD_INPUT, "tools": [{"type": "function", **TOOL, **MARKED}], "tool_choice": "none"},
+        ),
+        (
+            "tool",
+            MESSAGES,
+            {
+                "messages": GOOD,
+                "tools": [{"name": "search", "input_schema": {}, **MARKED}],
+                "tool_choice": {"type": "none"},
+            },
+        ),
+        ("not_text", MESSAGES, {"messages": [ASK, TOOL_USE | MARKED, *GOOD]}),
+        ("not_text", RESPONSES, {"input": [{"role": "assistant", "content": "Yes.", **MARKED}, *GOOD_INPUT]}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_ignored_marker_is_counted_and_the_good_ones_work(client, server, tokenizer, kind, path, body):
+    chat(client, user(part(prose(1)), "Why?"))
+    before = ignored(server)
+    assert reused_by(server, path, **body, **ONE_TOKEN[path]) == spliceable(tokenizer, prose(1))
+    assert ignored(server) - before == {kind: 1}
+
+
+def test_a_typo_is_logged_once(client, server):
+    for _ in range(2):
+        chat(client, user(TYPO))
+    assert (
+        len(re.findall(r"is ignored; (?:cache_span|gap_length|span_cache) goes", server.log.read_text())) == 1
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        ("beam_search", {"use_beam_search": True}),
+        ("no_chat_template", {"kv_transfer_params": {"prompt_token_ids": text(0, 9)}}),
+    ],
+)
+def test_markers_are_counted_where_vllm_passes_none_on(client, server, kind, body):
+    before = ignored(server)
+    assert reused_by(server, CHAT, messages=GOOD, max_tokens=1, **body) == 0
+    assert ignored(server) - before == {kind: 1}
+
+
+@pytest.mark.parametrize("way", ["chat message", "responses part", "anthropic system"])
+def test_the_off_switch_works_in_every_api(client, server, way):
+    chat(client, user(part(prose(1)), "Why?"))
+    path, body = WAYS_TO_MARK[way]
+    assert reused_by(server, path, **body, **ONE_TOKEN[path], vllm_xargs={"span_cache": False}) == 0
+    assert reused_by(server, path, **body, **ONE_TOKEN[path], vllm_xargs={"span_cache": True}) > 0
+
+
+@pytest.mark.parametrize("side", [None, "left", "right"])
+@pytest.mark.parametrize("path", ["/v1/completions", CHAT])
+def test_indices_follow_the_text_through_truncation(client, server, tokenizer, path, side):
+    chat(client, user(part(prose(1)), "Why?"))
+    before, after = f"{prose(2, 100)}\n", f"\n{prose(3, 100)}"
+    whole = before + prose(1) + after
+    body = {"messages": [{"role": "user", "content": whole}]} if path == CHAT else {"prompt": whole}
+    start = len(tokenizer.encode(CHAT_ANCHOR + before if path == CHAT else before))
+    xargs = {"span_starts": [start], "cross_span_starts": [start + len(tokenizer.encode(prose(1)))]}
+    body |= {"max_tokens": 1, "truncate_prompt_tokens": 200, "truncation_side": side, "vllm_xargs": xargs}
+    assert reused_by(server, path, **body) == spliceable(tokenizer, prose(1))
 
 
 def test_structured_output_and_several_choices(client, tokenizer):

@@ -46,8 +46,35 @@ class FallbackReason(Enum):
     STREAMING_INPUT = "The prompt arrives in pieces."
     KV_TRANSFER = "The request has `kv_transfer_params`, as in disaggregated prefill."
     GAP_POLICY = "The gap policy raised an error, or did not return a list of intervals."
-    PART_NOT_FOUND = "The chat template left out every marked part."
+    PART_NOT_FOUND = "The chat template or truncation left out everything that was marked."
     BAD_MARKERS = "Malformed markers came through a front end that patches do not reach."
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
+
+    @property
+    def description(self) -> str:
+        return self.value
+
+
+class IgnoredMarker(Enum):
+    """Why a marker had no effect, while the request's other markers may have had theirs.
+
+    A member's name in lower case is its label in the metrics.
+    """
+
+    UNKNOWN_KEY = "A key resembles one of the span cache's, but is misspelt or in the wrong place."
+    TOOL = "`cache_span` is on a tool's definition or on an entry of `documents`."
+    NOT_TEXT = (
+        "`cache_span` is on a message with no text, on text that vLLM leaves out, or on an earlier output of "
+        "the model in the Responses API."
+    )
+    NO_CHAT_TEMPLATE = (
+        "The server made the prompt without a chat template: for gpt-oss, or from token ids in "
+        "`kv_transfer_params`. Use `span_starts`."
+    )
+    BEAM_SEARCH = "The request uses beam search, which passes no markers on."
 
     @property
     def label(self) -> str:

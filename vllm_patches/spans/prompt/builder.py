@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+
+from vllm_patches.spans.prompt.markers import CROSS_STARTS, STARTS
+from vllm_patches.spans.prompt.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -18,14 +20,16 @@ class Span:
 
 @dataclass(frozen=True)
 class Prompt:
+    """A prompt's tokens, and the `SamplingParams.extra_args` that say where its spans are."""
+
     token_ids: list[int]
-    extra_args: dict[str, Any]
+    extra_args: dict[str, object]
 
 
-def build_prompt(tokenizer: Any, parts: Iterable[str | Span]) -> Prompt:
+def build_prompt(tokenizer: Tokenizer, parts: Iterable[str | Span]) -> Prompt:
     """Tokenise each part alone, so that a document has the same tokens in every prompt.
 
-    The prompt starts with the tokenizer's start token if it adds one, and the first part does not have it.
+    If the tokenizer adds a start token, the prompt has one, whether or not the first part spells it out.
     """
     if isinstance(tokenizer, str):
         raise TypeError("tokenizer is an object, such as llm.get_tokenizer(), not a model's name")
@@ -49,9 +53,10 @@ def build_prompt(tokenizer: Any, parts: Iterable[str | Span]) -> Prompt:
             cross_span_starts.append(len(tokens))
         in_span = isinstance(part, Span)
         tokens += ids
-    return Prompt(tokens, {"span_starts": span_starts, "cross_span_starts": cross_span_starts})
+    return Prompt(tokens, {STARTS: span_starts, CROSS_STARTS: cross_span_starts})
 
 
-def _start_tokens(tokenizer: Any) -> list[int]:
+def _start_tokens(tokenizer: Tokenizer) -> list[int]:
+    """The special tokens that the tokenizer puts before a text."""
     full, bare = (tokenizer.encode("a", add_special_tokens=special) for special in (True, False))
     return list(full[: full.index(bare[0])]) if bare and bare[0] in full else []

@@ -1,141 +1,102 @@
-"""Finding marked chat parts among a prompt's tokens, which stay exactly as stock vLLM made them."""
+"""Which text of a chat's messages is to become spans."""
 
-import bisect
-import re
-import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from vllm_patches.spans.prompt.markers import MAX_SPANS, Marked
+from vllm_patches.spans.prompt.markers import MAX_SPANS
 
 KEY = "cache_span"
 _TEXT_TYPES = ("text", "input_text", "output_text")
-# How many of a document's first tokens may have merged with what precedes it.
-_EDGE = 8
+# Byte-level tokenizers give a character at most one token for each of its bytes.
+_MOST_TOKENS_PER_CHARACTER = 4
 
 
 @dataclass(frozen=True)
 class Part:
-    """Text that may become a span. `index` is None for a message whose content is a string."""
+    """`text`, which has no whitespace at its ends, begins at character `start` of a message's text.
+
+    `index` is its place in the message's list of content, or None if the content is a string.
+    `marker` is the value of `cache_span`, or None if the client gave none.
+    """
 
     message: int
     index: int | None
+    start: int
     text: str
-    asked_for: bool
+    marker: bool | None
 
 
-def candidates(messages: Sequence[Any], auto_min_tokens: int) -> list[Part]:
-    """Marked parts, and those that may be long enough to mark themselves. Bad markers raise ValueError."""
-    parts = []
-    for number, message in enumerate(messages):
-        if not isinstance(message, dict):
-            continue
-        content = message.get("content")
-        found: list[tuple[int | None, Any]] = []
-        if isinstance(content, list | tuple):
-            found += enumerate(content)
-        elif message.get("role") == "tool":
-            found.append((None, content))
-        for index, part in found:
-            text, marker = _read(part, f"messages[{number}].content[{index}]")
-            if marker or (marker is None and 0 < auto_min_tokens <= 4 * len(text)):
-                parts.append(Part(number, index, text, bool(marker)))
-    if (count := sum(part.asked_for for part in parts)) > MAX_SPANS:
-        raise ValueError(f"{KEY} is set on {count} parts; a request may have {MAX_SPANS} spans at most")
-    return [part for part in parts if part.text.strip()]
+def candidates(messages: Sequence[object], auto_min_tokens: int, carried: Sequence[Part] = ()) -> list[Part]:
+    """The marked parts, and the unmarked ones that may have `auto_min_tokens` tokens, in order.
 
-
-def _read(part: Any, where: str) -> tuple[str, bool | None]:
-    if not isinstance(part, dict):
-        return part if isinstance(part, str) else "", None
-    text, marker = part.get("text"), part.get(KEY)
-    if marker is not None and not isinstance(marker, bool):
-        raise ValueError(f"{where}.{KEY} must be true or false")
-    if part.get("type") in _TEXT_TYPES and isinstance(text, str):
-        return text, marker
-    if marker:
-        raise ValueError(f"{where}.{KEY} is for text parts only")
-    return "", None
-
-
-class Fences:
-    """Text put around each part for a second rendering, which shows where the template puts it.
-
-    They go inside the part's whitespace, so that a template trims just as it did without them.
+    `carried` holds parts whose markers vLLM dropped when it made these messages from another API's.
+    A malformed marker raises ValueError.
     """
-
-    def __init__(self, messages: Sequence[Any], parts: Sequence[Part]) -> None:
-        nonce = secrets.token_hex(8)
-        self._pattern = re.compile(f"{nonce}A(.*?){nonce}Z", re.DOTALL)
-        self.messages = [dict(message) if isinstance(message, dict) else message for message in messages]
-        for number in {part.message for part in parts if part.index is not None}:
-            self.messages[number]["content"] = list(messages[number]["content"])
-        for part in parts:
-            inner = part.text.strip()
-            before, _, after = part.text.partition(inner)
-            text = f"{before}{nonce}A{inner}{nonce}Z{after}"
-            message = self.messages[part.message]
-            if part.index is None:
-                message["content"] = text
-            else:
-                old = message["content"][part.index]
-                message["content"][part.index] = text if isinstance(old, str) else {**old, "text": text}
-
-    def remove(self, rendered: str) -> tuple[str, list[tuple[int, int]]]:
-        """The rendering without the fences, and the characters that each pair enclosed."""
-        pieces = self._pattern.split(rendered)
-        places, at = [], 0
-        for outside, inside in zip(pieces[::2], pieces[1::2], strict=False):
-            places.append((at + len(outside), at := at + len(outside) + len(inside)))
-        return "".join(pieces), places
+    replaced = {(part.message, part.index) for part in carried}
+    own = [
+        part
+        for number, message in enumerate(messages)
+        for part in parts_of(message, number)
+        if (part.message, part.index) not in replaced
+    ]
+    parts = [
+        part
+        for part in (*own, *carried)
+        if part.marker
+        or (part.marker is None and 0 < auto_min_tokens <= _MOST_TOKENS_PER_CHARACTER * len(part.text))
+    ]
+    if (count := sum(bool(part.marker) for part in parts)) > MAX_SPANS:
+        raise ValueError(f"{KEY} is set on {count} parts; a request may have {MAX_SPANS} spans at most")
+    return sorted(parts, key=lambda part: (part.message, part.index or 0, part.start))
 
 
-def by_place(tokenizer: Any, prompt: list[int], text: str, places: Sequence[tuple[int, int]]) -> list[Marked]:
-    """`text` is the prompt as rendered, and `places` are character ranges in it."""
-    if not places:
-        return []
-    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-    ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
-    # The prompt may have gained a start token, or lost its beginning to truncation.
-    shift = 0 if prompt == ids[: len(prompt)] else len(prompt) - len(ids)
-    documents = tokenizer([text[start:end] for start, end in places], add_special_tokens=False)["input_ids"]
-    spans: list[Marked] = []
-    for (start, end), document in zip(places, documents, strict=True):
-        low = bisect.bisect_right(offsets, start, key=lambda offset: offset[1]) + shift
-        high = bisect.bisect_left(offsets, end, key=lambda offset: offset[0]) + shift
-        spans += _matching_run(prompt, max(low, spans[-1].end if spans else 0), high, document)
-    return spans[:MAX_SPANS]
+def parts_of(message: object, number: int) -> Iterator[Part]:
+    """The text in a message that can be a span. A marker on the message holds for parts that have none."""
+    if not isinstance(message, dict):
+        return
+    content, inherited = message.get("content"), read_marker(message, f"messages[{number}]")
+    found: list[tuple[int | None, str | None, bool | None]] = []
+    if isinstance(content, str) and (inherited is not None or message.get("role") == "tool"):
+        found.append((None, content, inherited))
+    elif isinstance(content, list | tuple):
+        for index, item in enumerate(content):
+            marker = inherited
+            if isinstance(item, dict):
+                marker = read_marker_of_part(item, f"messages[{number}].content[{index}]", inherited)
+            found.append((index, text_of(item), marker))
+    for position, text, marker in found:
+        if text and (stripped := text.strip()):
+            yield Part(number, position, len(text) - len(text.lstrip()), stripped, marker)
 
 
-def by_order(tokenizer: Any, prompt: list[int], texts: Sequence[str]) -> list[Marked]:
-    """For tokenizers that render no text or give no offsets: each document's next appearance."""
-    haystack = "".join(map(chr, prompt))
-    spans: list[Marked] = []
-    for text in texts[:MAX_SPANS]:
-        document = tokenizer.encode(text.strip(), add_special_tokens=False)
-        edge = min(_EDGE // 2, (len(document) - 1) // 2)
-        after = spans[-1].end if spans else 0
-        found = haystack.find("".join(map(chr, document[edge : len(document) - edge])), after)
-        if found >= 0:
-            spans += _matching_run(prompt, max(found - edge, after), found - edge + len(document), document)
-    return spans
+def read_marker(holder: Mapping[str, object], where: str, inherited: bool | None = None) -> bool | None:
+    marker = holder.get(KEY)
+    if marker is None:
+        return inherited
+    if not isinstance(marker, bool):
+        raise ValueError(f"{where}.{KEY} must be true or false")
+    return marker
 
 
-def _matching_run(prompt: list[int], low: int, high: int, document: list[int]) -> Iterator[Marked]:
-    """The longest run of the document's own tokens in prompt[low:high] that starts near both beginnings."""
-    high = min(high, len(prompt))
-    best = (0, 0, 0)
-    for skipped in range(min(_EDGE, len(document))):
-        for start in range(low, min(low + _EDGE, high)):
-            room = min(high - start, len(document) - skipped)
-            if room > best[0] and prompt[start] == document[skipped]:
-                length = _common_length(prompt[start : start + room], document[skipped : skipped + room])
-                best = max(best, (length, start, skipped), key=lambda run: run[0])
-    length, start, skipped = best
-    if length:
-        yield Marked(start, start + length, document[:skipped], document[skipped + length :])
+def read_marker_of_part(part: Mapping[str, object], where: str, inherited: bool | None) -> bool | None:
+    if read_marker(part, where) and text_of(part) is None:
+        raise ValueError(f"{where}.{KEY} is for text parts only")
+    return read_marker(part, where, inherited)
 
 
-def _common_length(one: list[int], other: list[int]) -> int:
-    return bisect.bisect_left(range(len(one)), True, key=lambda last: one[: last + 1] != other[: last + 1])
+def text_of(item: object) -> str | None:
+    """The text of an item of content, which is a string or a part. None for images and the like."""
+    text = item.get("text") if isinstance(item, dict) and item.get("type") in _TEXT_TYPES else item
+    return text if isinstance(text, str) else None
+
+
+def texts_of(messages: Sequence[object]) -> dict[tuple[int, int | None], str]:
+    """All the text in the messages, by `Part.message` and `Part.index`."""
+    texts = {}
+    for number, message in enumerate(messages):
+        content = message.get("content") if isinstance(message, dict) else None
+        items = enumerate(content) if isinstance(content, list | tuple) else [(None, content)]
+        for index, item in items:
+            if (text := text_of(item)) is not None:
+                texts[number, index] = text
+    return texts

@@ -88,7 +88,7 @@ class Intake:
         except (TypeError, ValueError) as error:
             raise Fallback("bad_markers") from error
         if found.fallback:
-            raise Fallback("multimodal" if found.fallback == "multimodal" else "part_not_found")
+            raise Fallback(found.fallback.label)
         return found
 
     def _gaps(self, request: Any, found: markers.Markers) -> list[Interval]:

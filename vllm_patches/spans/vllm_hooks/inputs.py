@@ -1,33 +1,35 @@
-"""The front end: spans from chat parts, and refusing bad markers before they reach the engine."""
+"""The last stop before the engine: a request's markers are checked, and put into its `extra_args`."""
 
-import asyncio
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from vllm_patches.core.log import logger
-from vllm_patches.spans import settings
-from vllm_patches.spans.prompt import chat, markers
+from vllm_patches.spans.prompt import chat, ignored, markers, truncation
 from vllm_patches.spans.prompt.markers import Markers
-from vllm_patches.spans.vllm_hooks import front_end
+from vllm_patches.spans.vllm_hooks import front_end, rendering
 
 Original = Callable[..., Any]
-
-# On a rendered prompt: the markers of its chat parts, and whether the client asked for any.
-_FROM_CHAT = "span_markers"
 
 
 def process_inputs(
     original: Original, self: Any, request_id: str, prompt: Any, *args: Any, **kwargs: Any
 ) -> Any:
     front_end.check_wrappers(self)
+    is_rendered = isinstance(prompt, dict) and "type" in prompt
+    as_sent = dict(prompt) if isinstance(prompt, dict) and not is_rendered else prompt
     request = original(self, request_id, prompt, *args, **kwargs)
     if (params := request.sampling_params) is None:
         return request
     given = params.extra_args or {}
-    found = _markers(given, prompt, request.prompt_token_ids, request.prompt_embeds)
-    if found is not None:
+    rendering.report(ignored.in_keys(given, "vllm_xargs or extra_args", markers.KEYS))
+    if not is_rendered:
+        if markers.KEYS.isdisjoint(given):
+            return request
+        arguments = inspect.signature(original).bind(self, request_id, prompt, *args, **kwargs).arguments
+        prompt = _as_rendered(self, as_sent, arguments.get("tokenization_kwargs"), request)
+    if (found := markers_of(prompt, given)) is not None:
         params.extra_args = {key: value for key, value in given.items() if key not in markers.KEYS}
         params.extra_args.update(markers.write(found))
         if found.spans or found.fallback:
@@ -35,113 +37,54 @@ def process_inputs(
     return request
 
 
-async def render_request(original: Original, self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-    """A streaming response has sent its 200 before `process_inputs` runs, so the server checks here first."""
-    result = await original(self, request, *args, **kwargs)
-    prompts = result[1] if isinstance(result, tuple) else result
-    if isinstance(prompts, list) and (given := getattr(request, "vllm_xargs", None)):
-        for prompt in (one.get("decoder_prompt", one) for one in prompts):
-            _markers(given, prompt, prompt.get("prompt_token_ids"), prompt.get("prompt_embeds"))
-    return result
-
-
-def _markers(given: Mapping[str, Any], prompt: Any, tokens: Any, embeds: Any) -> Markers | None:
-    from_chat = prompt.get(_FROM_CHAT) if isinstance(prompt, dict) else None
-    if not from_chat and markers.KEYS.isdisjoint(given):
+def markers_of(prompt: dict[str, Any], extra_args: Mapping[str, object]) -> Markers | None:
+    """The markers of a rendered prompt, or None if it has none. Malformed ones are the client's error."""
+    if rendering.CHAT_MARKERS not in prompt and markers.KEYS.isdisjoint(extra_args):
         return None
-    length = len(tokens if embeds is None else embeds)
-    public = (markers.STARTS, markers.CROSS_STARTS, markers.GAP_LENGTH)
     try:
-        found = markers.read({key: given.get(key) for key in public}, length)
+        return _combine(prompt, {key: extra_args.get(key) for key in markers.PUBLIC_KEYS})
     except ValueError as error:
-        raise _refusal()(str(error)) from None
-    keys, asked_for = from_chat or ({}, False)
-    if found.spans and asked_for:
-        raise _refusal()(f"give {markers.STARTS} or {chat.KEY}, not both")
-    return (
-        found if found.spans else dataclasses.replace(markers.read(keys, length), gap_length=found.gap_length)
-    )
+        raise _client_error()(str(error)) from None
+
+
+def _combine(prompt: dict[str, Any], keys: Mapping[str, object]) -> Markers:
+    if markers.is_turned_off(keys):
+        return Markers()
+    if truncated := prompt.get(rendering.TRUNCATION):
+        by_index = truncation.read_markers(keys, truncated)
+    else:
+        by_index = markers.read(keys, rendering.num_tokens(prompt))
+    from_chat: rendering.ChatMarkers | None = prompt.get(rendering.CHAT_MARKERS)
+    if from_chat is None:
+        return by_index
+    if not by_index.spans and not by_index.fallback:
+        return dataclasses.replace(from_chat.markers, gap_length=by_index.gap_length)
+    if from_chat.asked_for:
+        raise ValueError(f"give {markers.STARTS} or {chat.KEY}, not both")
+    return by_index
+
+
+def _as_rendered(input_processor: Any, sent: Any, tokenization_kwargs: Any, request: Any) -> dict[str, Any]:
+    """vLLM renders a raw prompt inside `process_inputs`, where the result cannot be seen. This stands in."""
+    from vllm.renderers.inputs.preprocess import parse_model_prompt
+
+    is_plain = request.prompt_embeds is None and not request.mm_features
+    prompt = {
+        "type": "token" if is_plain else "other",
+        "prompt_token_ids": request.prompt_token_ids,
+        "prompt_embeds": request.prompt_embeds,
+    }
+    if tokenization_kwargs:
+        renderer = input_processor.renderer
+        tok_params = renderer.default_cmpl_tok_params.with_kwargs(**tokenization_kwargs)
+        parsed = parse_model_prompt(input_processor.model_config, sent)
+        prompt[rendering.TRUNCATION] = rendering.completion_truncation(renderer, tok_params, parsed, prompt)
+    return prompt
 
 
 @functools.cache
-def _refusal() -> type[ValueError]:
-    """vLLM's asynchronous engine reports any other ValueError as a fault of its own."""
+def _client_error() -> type[ValueError]:
+    """vLLM's asynchronous engine answers its own error class with a 400, and a plain ValueError with a 500."""
     from vllm.exceptions import VLLMValidationError
 
     return type("SpanMarkerError", (VLLMValidationError, ValueError), {})
-
-
-def render_chat(
-    original: Original, self: Any, conversations: Any, chat_params: Any, *args: Any, **kwargs: Any
-) -> Any:
-    chats = [_Chat(self, messages) for messages in conversations]
-    result = original(self, [one.messages for one in chats], chat_params, *args, **kwargs)
-    for one, prompt in zip(chats, result[1], strict=True):
-        if one.parts and (fences := one.fence(prompt)):
-            try:
-                fenced = self.render_messages(fences.messages, chat_params)[1]
-            except Exception:
-                fenced = {}
-            one.place(prompt, fences, fenced.get("prompt"))
-    return result
-
-
-async def render_chat_async(
-    original: Original, self: Any, conversations: Any, chat_params: Any, *args: Any, **kwargs: Any
-) -> Any:
-    chats = [_Chat(self, messages) for messages in conversations]
-    result = await original(self, [one.messages for one in chats], chat_params, *args, **kwargs)
-    # Tokenising would hold up every other request on the event loop.
-    in_thread = asyncio.get_running_loop().run_in_executor
-    for one, prompt in zip(chats, result[1], strict=True):
-        if one.parts and (fences := await in_thread(self._executor, one.fence, prompt)):
-            try:
-                fenced = (await self.render_messages_async(fences.messages, chat_params))[1]
-            except Exception:
-                fenced = {}
-            await in_thread(self._executor, one.place, prompt, fences, fenced.get("prompt"))
-    return result
-
-
-class _Chat:
-    def __init__(self, renderer: Any, messages: Sequence[Any]) -> None:
-        self._renderer = renderer
-        self._minimum = settings.AUTO_MIN_TOKENS.read()
-        self.messages = [_readable_twice(message) for message in messages]
-        self.parts = chat.candidates(self.messages, self._minimum)
-
-    def fence(self, prompt: dict[str, Any]) -> chat.Fences | None:
-        """None if there is nothing to place."""
-        encode = self._renderer.get_tokenizer().encode
-        self.parts = [
-            part
-            for part in self.parts
-            if part.asked_for or len(encode(part.text, add_special_tokens=False)) >= self._minimum
-        ]
-        if self.parts and prompt["type"] != "token":
-            # A second rendering would fetch the images again, for a request that runs exactly anyway.
-            self._mark(prompt, Markers(fallback="multimodal"))
-            return None
-        return chat.Fences(self.messages, self.parts) if self.parts else None
-
-    def place(self, prompt: dict[str, Any], fences: chat.Fences, rendered: str | None) -> None:
-        tokenizer, tokens = self._renderer.get_tokenizer(), list(prompt["prompt_token_ids"])
-        try:
-            if rendered and getattr(tokenizer, "is_fast", False):
-                spans = chat.by_place(tokenizer, tokens, *fences.remove(rendered))
-            else:
-                spans = chat.by_order(tokenizer, tokens, [part.text for part in self.parts])
-        except Exception as error:
-            logger.warning("span_cache: marked parts could not be placed: %r", error)
-            spans = []
-        self._mark(prompt, Markers(spans, fallback="" if spans else "part_not_found"))
-
-    def _mark(self, prompt: dict[str, Any], found: Markers) -> None:
-        prompt[_FROM_CHAT] = (markers.write(found), any(part.asked_for for part in self.parts))
-
-
-def _readable_twice(message: Any) -> Any:
-    """Over HTTP, content can be an iterator that validates its parts as they are read."""
-    if isinstance(message, dict) and isinstance(message.get("content"), Iterator):
-        return {**message, "content": list(message["content"])}
-    return message

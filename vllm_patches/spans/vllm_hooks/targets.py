@@ -6,46 +6,83 @@
 from vllm_patches.core.patch import Target
 
 _ARG_UTILS = "vllm.engine.arg_utils"
+_RENDERER = "vllm.renderers.base"
+_ONLINE_RENDERER = "vllm.renderers.online_renderer"
 _SCHEDULER = "vllm.v1.core.sched.scheduler"
 _KV_CACHE_MANAGER = "vllm.v1.core.kv_cache_manager"
 _MODEL_RUNNER = "vllm.v1.worker.gpu.model_runner"
 
 _arguments, _inputs, _front_end = (f"{__package__}.{name}" for name in ("arguments", "inputs", "front_end"))
+_rendering, _endpoints = f"{__package__}.rendering", f"{__package__}.endpoints"
 _start, _scheduler = f"{__package__}.engine_start", f"{__package__}.scheduler"
 _connector, _worker = f"{__package__}.connector", f"{__package__}.worker"
+
+
+def _finish_running_from_cli_args(original: object) -> None:
+    from vllm_patches.spans.vllm_hooks import arguments
+
+    arguments.finish_running_from_cli_args(original)
+
 
 ARGUMENTS = (
     Target(_ARG_UTILS, "EngineArgs.__init__", wrap=f"{_arguments}:init"),
     Target(_ARG_UTILS, "AsyncEngineArgs.__init__", wrap=f"{_arguments}:init"),
     Target(_ARG_UTILS, "EngineArgs.add_cli_args", wrap=f"{_arguments}:add_cli_args", params=["parser"]),
-    Target(_ARG_UTILS, "EngineArgs.from_cli_args", wrap=f"{_arguments}:from_cli_args", params=["args"]),
+    Target(
+        _ARG_UTILS,
+        "EngineArgs.from_cli_args",
+        wrap=f"{_arguments}:from_cli_args",
+        params=["args"],
+        check=_finish_running_from_cli_args,
+    ),
     Target(_ARG_UTILS, "EngineArgs.create_engine_config", wrap=f"{_arguments}:create_engine_config"),
 )
 
 FRONT_END = (
     Target(
-        "vllm.renderers.base",
+        _RENDERER,
         "BaseRenderer.render_chat",
-        wrap=f"{_inputs}:render_chat",
-        params=["conversations", "chat_params"],
+        wrap=f"{_rendering}:render_chat",
+        params=["conversations", "chat_params", "tok_params"],
     ),
     Target(
-        "vllm.renderers.base",
+        _RENDERER,
         "BaseRenderer.render_chat_async",
-        wrap=f"{_inputs}:render_chat_async",
-        params=["conversations", "chat_params"],
+        wrap=f"{_rendering}:render_chat_async",
+        params=["conversations", "chat_params", "tok_params"],
     ),
     Target(
-        "vllm.renderers.online_renderer",
-        "OnlineRenderer.render_chat",
-        wrap=f"{_inputs}:render_request",
-        params=["request"],
+        _RENDERER,
+        "BaseRenderer.render_cmpl",
+        wrap=f"{_rendering}:render_cmpl",
+        params=["prompts", "tok_params"],
     ),
     Target(
-        "vllm.renderers.online_renderer",
+        _RENDERER,
+        "BaseRenderer.render_cmpl_async",
+        wrap=f"{_rendering}:render_cmpl_async",
+        params=["prompts", "tok_params"],
+    ),
+    Target(
+        _ONLINE_RENDERER, "OnlineRenderer.render_chat", wrap=f"{_endpoints}:render_chat", params=["request"]
+    ),
+    Target(
+        _ONLINE_RENDERER,
         "OnlineRenderer.render_completion",
-        wrap=f"{_inputs}:render_request",
+        wrap=f"{_endpoints}:render_completion",
         params=["request"],
+    ),
+    Target(
+        _ONLINE_RENDERER,
+        "OnlineRenderer.render_responses",
+        wrap=f"{_endpoints}:render_responses",
+        params=["request"],
+    ),
+    Target(
+        "vllm.entrypoints.anthropic.serving",
+        "AnthropicServingMessages.create_messages",
+        wrap=f"{_endpoints}:create_messages",
+        params=["request", "raw_request"],
     ),
     Target(
         "vllm.v1.engine.input_processor",

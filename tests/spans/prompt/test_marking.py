@@ -8,7 +8,9 @@ from tests.spans.helpers import CHAT_ANCHOR
 from vllm_patches.bench.samples import MODEL, REVISION
 from vllm_patches.spans import Span, build_prompt
 from vllm_patches.spans.planning.anchor import anchor_tokens
-from vllm_patches.spans.prompt import chat, markers
+from vllm_patches.spans.prompt import chat, ignored, markers, placement
+from vllm_patches.spans.prompt.fences import Fences
+from vllm_patches.spans.prompt.tokenizer import count_tokens_up_to
 
 DOCUMENT = "The lighthouse on Skerry Point was built from granite, and its lamp burned whale oil until 1887."
 TRIMMING = (
@@ -39,10 +41,11 @@ def place(tokenizer, content, keep=slice(None)):
 
     messages = [{"role": "user", "content": content}]
     prompt = tokenizer.encode(render(messages))[keep]
-    fences = chat.Fences(messages, chat.candidates(messages, 0))
-    text, places = fences.remove(render(fences.messages))
+    fences = Fences()
+    text, places = fences.remove(render(fences.around_parts(messages, chat.candidates(messages, 0))))
     assert text == render(messages)
-    return prompt, chat.by_place(tokenizer, prompt, text, places)
+    side = "left" if keep.start else "right" if keep.stop else None
+    return prompt, placement.by_place(tokenizer, prompt, text, places, side)
 
 
 def part(text, marked=True):
@@ -107,6 +110,65 @@ def test_a_prompt_cut_at_the_front_keeps_its_later_spans(tokenizer):
 
 def test_without_offsets_documents_are_found_in_order(tokenizer):
     prompt = tokenizer.encode(f"Read {DOCUMENT} and {DOCUMENT}")
-    spans = chat.by_order(tokenizer, prompt, [DOCUMENT, "Text that the template has left out.", DOCUMENT])
+    spans = placement.by_order(
+        tokenizer, prompt, [DOCUMENT, "Text that the template has left out.", DOCUMENT]
+    )
     assert spans[0].end <= spans[1].start
     assert [[*s.head, *prompt[s.start : s.end], *s.tail] for s in spans] == [tokenizer.encode(DOCUMENT)] * 2
+
+
+def test_a_start_token_does_not_displace_the_spans_of_a_prompt_cut_at_the_end(tokenizer):
+    fences = Fences()
+    text, places = fences.remove(f"Read:\n{fences.around(DOCUMENT)}\n{'More. ' * 50}")
+    prompt = [0, *tokenizer.encode(text)][:60]
+    (span,) = placement.by_place(tokenizer, prompt, text, places, "right")
+    assert tokenizer.decode(prompt[span.start : span.end]) == DOCUMENT
+
+
+@pytest.mark.parametrize(("side", "keep"), [("left", slice(-70, None)), ("right", slice(70))])
+def test_without_offsets_the_documents_that_truncation_left_whole_are_found(tokenizer, side, keep):
+    texts = ["Gone. " * 900, DOCUMENT] if side == "left" else [DOCUMENT, "Gone. " * 900]
+    prompt = tokenizer.encode("\n".join(texts))[keep]
+    (span,) = placement.by_order(tokenizer, prompt, texts, side)
+    assert [*span.head, *prompt[span.start : span.end], *span.tail] == tokenizer.encode(DOCUMENT)
+
+
+@pytest.mark.parametrize("text", ["", DOCUMENT, DOCUMENT * 40, "information " * 300, "灯" * 300])
+@pytest.mark.parametrize("limit", [1, 23, 299, 300, 301])
+def test_counting_stops_at_the_limit_and_is_exact_below_it(tokenizer, text, limit):
+    assert count_tokens_up_to(tokenizer, text, limit) == min(len(tokenizer.encode(text)), limit)
+
+
+def test_a_marker_on_a_message_holds_for_its_text_unless_a_part_has_its_own():
+    content = [{"type": "text", "text": "one"}, part("two", False), {"type": "image_url"}, " three"]
+    messages = [
+        {"role": "system", "content": "all", "cache_span": True},
+        {"role": "user", "content": content, "cache_span": True},
+        {"role": "tool", "content": "long enough", "cache_span": False},
+    ]
+    assert [found.text for found in chat.candidates(messages, 1)] == ["all", "one", "three"]
+
+
+@pytest.mark.parametrize(
+    "key", ["cache_spans", "cacheSpan", "cache-span", "cahce_span", "span_cache", "span_start"]
+)
+def test_a_near_miss_of_a_key_is_noticed(key):
+    (found,) = ignored.in_keys(["type", "text", key], "a part", ["cache_span"])
+    assert repr(key) in found.detail
+
+
+def test_the_keys_of_vllm_and_of_other_add_ons_are_left_alone():
+    keys = ["cache_salt", "cache_control", "max_length", "span_id", "cache_span", "kv_transfer_params", 3]
+    assert not list(ignored.in_keys(keys, "a part", ["cache_span"]))
+
+
+@pytest.mark.parametrize("value", [False, 0])
+def test_reading_markers_honours_the_off_switch(value):
+    assert markers.read({"span_starts": [2], "span_cache": value}, 9) == markers.Markers()
+    assert markers.read({"span_starts": [2], "span_cache": not value}, 9).spans == [markers.Marked(2, 9)]
+
+
+@pytest.mark.parametrize("value", ["false", "", 2, -1, 0.0, [0]], ids=repr)
+def test_the_off_switch_takes_only_booleans_0_and_1(value):
+    with pytest.raises(ValueError, match="span_cache must be"):
+        markers.read({"span_cache": value}, 9)

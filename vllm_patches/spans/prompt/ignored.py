@@ -1,0 +1,61 @@
+"""Finding markers that will have no effect, so that they can be reported."""
+
+import difflib
+import functools
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from vllm_patches.spans.fallbacks import IgnoredMarker
+from vllm_patches.spans.prompt import chat, markers
+
+_NAMES = (chat.KEY, *markers.PUBLIC_KEYS)
+_LONGEST_TYPO = 24
+
+
+class Ignored(NamedTuple):
+    kind: IgnoredMarker
+    detail: str
+
+
+def in_keys(keys: Iterable[object], where: str, valid: Collection[str] = ()) -> Iterator[Ignored]:
+    """Keys that resemble the span cache's, other than those that are `valid` here."""
+    for key in keys:
+        if isinstance(key, str) and len(key) <= _LONGEST_TYPO and key not in valid and (name := _meant(key)):
+            home = "on a message or a text part" if name == chat.KEY else "in vllm_xargs or extra_args"
+            hint = f"{name} goes {home}"
+            if name == markers.SWITCH and chat.KEY in valid:
+                hint = f"did you mean {chat.KEY}?"
+            yield Ignored(IgnoredMarker.UNKNOWN_KEY, f"{key!r} in {where} is ignored; {hint}")
+
+
+def in_messages(messages: Sequence[object], name: str = "messages") -> Iterator[Ignored]:
+    for number, message in enumerate(messages):
+        if not isinstance(message, dict):
+            continue
+        where, content = f"{name}[{number}]", message.get("content")
+        yield from in_keys(message, where, [chat.KEY])
+        items = content if isinstance(content, list | tuple) else [content]
+        for item in items:
+            if isinstance(item, dict):
+                yield from in_keys(item, f"{where}.content", [chat.KEY])
+        if message.get(chat.KEY) and all(chat.text_of(item) is None for item in items):
+            yield Ignored(IgnoredMarker.NOT_TEXT, f"{chat.KEY} on {where} is ignored, since it has no text")
+
+
+def in_definitions(definitions: object, name: str) -> Iterator[Ignored]:
+    """`definitions` is a request's `tools` or `documents`, which the chat template lays out as it likes."""
+    for number, definition in enumerate(definitions if isinstance(definitions, list | tuple) else ()):
+        for holder in (definition, definition.get("function")) if isinstance(definition, dict) else ():
+            if not isinstance(holder, dict):
+                continue
+            yield from in_keys(holder, f"{name}[{number}]", [chat.KEY])
+            if holder.get(chat.KEY):
+                detail = f"{chat.KEY} on {name}[{number}] is ignored; only the text of messages can be a span"
+                yield Ignored(IgnoredMarker.TOOL, detail)
+
+
+@functools.lru_cache(maxsize=1024)
+def _meant(key: str) -> str | None:
+    # The cutoff lets through two wrong letters at most, and not vLLM's `cache_salt`.
+    close = difflib.get_close_matches(key.lower(), _NAMES, n=1, cutoff=0.85)
+    return close[0] if close else None

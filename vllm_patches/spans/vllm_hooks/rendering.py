@@ -1,0 +1,232 @@
+"""Wrappers of vLLM's renderer, which turns chats and text into the prompts that the engine takes.
+
+They leave two notes in a rendered prompt for `inputs` to read: where its marked chat parts are, and how it
+was truncated.
+"""
+
+import asyncio
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from vllm_patches.core.log import logger
+from vllm_patches.spans import settings
+from vllm_patches.spans.fallbacks import FallbackReason
+from vllm_patches.spans.prompt import chat, ignored, placement
+from vllm_patches.spans.prompt.fences import Fences
+from vllm_patches.spans.prompt.markers import Markers
+from vllm_patches.spans.prompt.tokenizer import count_tokens_up_to
+from vllm_patches.spans.prompt.truncation import Side, Truncation
+from vllm_patches.spans.vllm_hooks import front_end
+
+Original = Callable[..., Any]
+FindParts = Callable[[Sequence[object]], Sequence[chat.Part]]
+
+# Keys of a rendered prompt. They hold a `ChatMarkers` and a `Truncation`.
+CHAT_MARKERS, TRUNCATION = "span_markers", "span_truncation"
+
+# Set while a request of another API is served. Given the chat that vLLM has made of that request, it returns
+# the parts whose markers were dropped on the way.
+carried_parts: ContextVar[FindParts] = ContextVar("carried_parts", default=lambda messages: ())
+
+
+class ChatMarkers(NamedTuple):
+    markers: Markers
+    # False if every part was marked automatically, for its length.
+    asked_for: bool
+
+
+def render_chat(
+    original: Original,
+    self: Any,
+    conversations: Any,
+    chat_params: Any,
+    tok_params: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    for name in ("tools", "documents"):
+        report(ignored.in_definitions(chat_params.chat_template_kwargs.get(name), name))
+    chats = [_Chat(self, messages, chat_params, tok_params) for messages in conversations]
+    result = original(self, [one.messages for one in chats], chat_params, tok_params, *args, **kwargs)
+    for one, prompt in zip(chats, result[1], strict=True):
+        one.note_truncation(prompt)
+        if one.parts and (fenced := one.fenced_messages(prompt)):
+            try:
+                rendered = self.render_messages(fenced, chat_params)[1]
+            except Exception:
+                rendered = {}
+            one.place_parts(prompt, rendered.get("prompt"))
+    return result
+
+
+async def render_chat_async(
+    original: Original,
+    self: Any,
+    conversations: Any,
+    chat_params: Any,
+    tok_params: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    chats = [_Chat(self, messages, chat_params, tok_params) for messages in conversations]
+    result = await original(self, [one.messages for one in chats], chat_params, tok_params, *args, **kwargs)
+    for one, prompt in zip(chats, result[1], strict=True):
+        one.note_truncation(prompt)
+        if one.parts and (fenced := await in_thread(self, one.fenced_messages, prompt)):
+            try:
+                rendered = (await self.render_messages_async(fenced, chat_params))[1]
+            except Exception:
+                rendered = {}
+            await in_thread(self, one.place_parts, prompt, rendered.get("prompt"))
+    return result
+
+
+def render_cmpl(
+    original: Original, self: Any, prompts: Any, tok_params: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    as_sent = _copies_if_truncating(prompts, tok_params)
+    result = original(self, prompts, tok_params, *args, **kwargs)
+    for sent, prompt in zip(as_sent, result, strict=False):
+        _note_truncation(prompt, completion_truncation(self, tok_params, sent, prompt))
+    return result
+
+
+async def render_cmpl_async(
+    original: Original, self: Any, prompts: Any, tok_params: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    as_sent = _copies_if_truncating(prompts, tok_params)
+    result = await original(self, prompts, tok_params, *args, **kwargs)
+    for sent, prompt in zip(as_sent, result, strict=False):
+        _note_truncation(prompt, completion_truncation(self, tok_params, sent, prompt))
+    return result
+
+
+async def in_thread(renderer: Any, function: Callable[..., Any], *args: Any) -> Any:
+    """For work that tokenises, which on the event loop would hold up every other request."""
+    return await asyncio.get_running_loop().run_in_executor(renderer._executor, function, *args)
+
+
+def report(found: Iterable[ignored.Ignored]) -> None:
+    """Counts each kind once, however many of a request's markers are of that kind."""
+    details: dict[str, str] = {}
+    for kind, detail in found:
+        details.setdefault(kind.label, detail)
+    for label, detail in details.items():
+        front_end.count_ignored_marker(label, detail)
+
+
+def num_tokens(prompt: dict[str, Any]) -> int:
+    decoder = prompt.get("decoder_prompt", prompt)
+    embeds = decoder.get("prompt_embeds")
+    return len(decoder["prompt_token_ids"] if embeds is None else embeds)
+
+
+def with_content_as_list(message: Any) -> Any:
+    """Over HTTP, a message's content can be an iterator, which could be read only once."""
+    if isinstance(message, dict) and isinstance(message.get("content"), Iterator):
+        return {**message, "content": list(message["content"])}
+    return message
+
+
+def completion_truncation(renderer: Any, tok_params: Any, sent: Any, prompt: Any) -> Truncation | None:
+    def count_tokens_as_sent(side: Side) -> int | None:
+        if isinstance(sent, dict) and "prompt_token_ids" in sent:
+            return len(sent["prompt_token_ids"])
+        return _count_tokens(renderer, tok_params, sent) if side == "left" else None
+
+    return _truncation(renderer, tok_params, prompt, count_tokens_as_sent)
+
+
+def _truncation(
+    renderer: Any, tok_params: Any, prompt: Any, count_tokens_as_sent: Callable[[Side], int | None]
+) -> Truncation | None:
+    if tok_params is None or tok_params.truncate_prompt_tokens is None:
+        return None
+    # What vLLM would keep of an endless prompt: slice(-limit, None) or slice(0, limit).
+    kept = tok_params._truncation_slice(renderer.tokenizer, sys.maxsize)
+    if kept is None or num_tokens(prompt) < (limit := kept.stop if kept.stop is not None else -kept.start):
+        return None
+    side: Side = "left" if kept.stop is None else "right"
+    if prompt["type"] != "token":
+        # Images and embeddings make a request run exactly, wherever its spans lie.
+        return Truncation(side, limit, lambda: None)
+    return Truncation(side, limit, functools.cache(lambda: count_tokens_as_sent(side)))
+
+
+def _count_tokens(renderer: Any, tok_params: Any, sent: Any) -> int:
+    unlimited = dataclasses.replace(
+        tok_params,
+        max_total_tokens=None,
+        truncate_prompt_tokens=None,
+        pad_prompt_tokens=None,
+        needs_detokenization=False,
+    )
+    return num_tokens(renderer.tokenize_prompt(dict(sent), unlimited))
+
+
+def _copies_if_truncating(prompts: Any, tok_params: Any) -> list[Any]:
+    """Some releases truncate the prompts that they are given in place."""
+    if tok_params is None or tok_params.truncate_prompt_tokens is None:
+        return []
+    return [dict(prompt) if isinstance(prompt, dict) else prompt for prompt in prompts]
+
+
+def _note_truncation(prompt: dict[str, Any], truncation: Truncation | None) -> None:
+    if truncation:
+        prompt[TRUNCATION] = truncation
+
+
+class _Chat:
+    """One conversation on its way through the renderer."""
+
+    def __init__(self, renderer: Any, messages: Sequence[Any], chat_params: Any, tok_params: Any) -> None:
+        self._renderer, self._chat_params, self._tok_params = renderer, chat_params, tok_params
+        self._auto_min_tokens = settings.AUTO_MIN_TOKENS.read()
+        self._fences = Fences()
+        self.messages = [with_content_as_list(message) for message in messages]
+        self.parts = chat.candidates(self.messages, self._auto_min_tokens, carried_parts.get()(self.messages))
+        report(ignored.in_messages(self.messages))
+
+    def note_truncation(self, prompt: dict[str, Any]) -> None:
+        _note_truncation(prompt, _truncation(self._renderer, self._tok_params, prompt, self._count_as_sent))
+
+    def fenced_messages(self, prompt: dict[str, Any]) -> list[object] | None:
+        """The messages for a second rendering, or None if there is nothing to place."""
+        tokenizer, minimum = self._renderer.get_tokenizer(), self._auto_min_tokens
+        self.parts = [
+            part
+            for part in self.parts
+            if part.marker or count_tokens_up_to(tokenizer, part.text, minimum) >= minimum
+        ]
+        if self.parts and prompt["type"] != "token":
+            # A second rendering would fetch the images again, for a request that runs exactly anyway.
+            self._note_markers(prompt, Markers(fallback=FallbackReason.MULTIMODAL))
+            return None
+        return self._fences.around_parts(self.messages, self.parts) if self.parts else None
+
+    def place_parts(self, prompt: dict[str, Any], fenced_text: str | None) -> None:
+        """`fenced_text` is the second rendering, or None if it failed or gave only tokens."""
+        tokenizer, tokens = self._renderer.get_tokenizer(), list(prompt["prompt_token_ids"])
+        side = prompt[TRUNCATION].side if TRUNCATION in prompt else None
+        try:
+            if fenced_text and getattr(tokenizer, "is_fast", False):
+                spans = placement.by_place(tokenizer, tokens, *self._fences.remove(fenced_text), side)
+            else:
+                spans = placement.by_order(tokenizer, tokens, [part.text for part in self.parts], side)
+        except Exception as error:
+            logger.warning("span_cache: marked parts could not be placed: %r", error)
+            spans = []
+        self._note_markers(prompt, Markers(spans, fallback=None if spans else FallbackReason.PART_NOT_FOUND))
+
+    def _note_markers(self, prompt: dict[str, Any], markers: Markers) -> None:
+        prompt[CHAT_MARKERS] = ChatMarkers(markers, any(part.marker for part in self.parts))
+
+    def _count_as_sent(self, side: Side) -> int | None:
+        if side == "right":
+            return None
+        rendered = self._renderer.render_messages(self.messages, self._chat_params)[1]
+        return _count_tokens(self._renderer, self._tok_params, rendered)
