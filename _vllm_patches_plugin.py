@@ -22,7 +22,7 @@ def apply() -> None:
 def cpu_platform() -> str | None:
     from vllm_patches_cpu import activate
 
-    # vLLM calls platform plugins as it is imported, which is this package's only chance to run before `LLM()`.
+    # vLLM calls platform plugins as it is imported: this package's only chance to run before `LLM()`.
     _accept_gap_policy_arguments()
     return activate()
 

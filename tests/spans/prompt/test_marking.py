@@ -1,5 +1,7 @@
 """From text to token indices, with real tokenizers."""
 
+from pathlib import Path
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 from tests.spans.helpers import CHAT_ANCHOR
 from vllm_patches.bench.samples import MODEL, REVISION
 from vllm_patches.spans import Span, build_prompt
+from vllm_patches.spans.fallbacks import IgnoredMarker
 from vllm_patches.spans.planning.anchor import anchor_tokens
 from vllm_patches.spans.prompt import chat, ignored, markers, placement
 from vllm_patches.spans.prompt.fences import Fences
@@ -172,3 +175,8 @@ def test_reading_markers_honours_the_off_switch(value):
 def test_the_off_switch_takes_only_booleans_0_and_1(value):
     with pytest.raises(ValueError, match="span_cache must be"):
         markers.read({"span_cache": value}, 9)
+
+
+def test_the_docs_list_every_kind_of_ignored_marker():
+    page = (Path(__file__).parents[3] / "docs" / "marking-spans.md").read_text()
+    assert all(f"| `{kind.label}` | {kind.description} |" in page for kind in IgnoredMarker)

@@ -31,7 +31,8 @@ def by_llm(**arguments):
         return started.args[0]
 
 def by_namespace(**arguments):
-    return EngineArgs.from_cli_args(argparse.Namespace(model=sys.argv[1], skip_tokenizer_init=True, **arguments))
+    args = argparse.Namespace(model=sys.argv[1], skip_tokenizer_init=True, **arguments)
+    return EngineArgs.from_cli_args(args)
 
 assert "vllm_patches" not in sys.modules
 for name, way, length in [("llm", by_llm, 7), ("namespace", by_namespace, 7), ("mistake", by_namespace, -1)]:
@@ -42,7 +43,8 @@ for name, way, length in [("llm", by_llm, 7), ("namespace", by_namespace, 7), ("
 
     models._run_in_subprocess = lambda function: function()
     try:
-        config = way(gap_policy_name="span_aware", gap_policy_config=dict(gap_length=length)).create_engine_config()
+        engine_args = way(gap_policy_name="span_aware", gap_policy_config=dict(gap_length=length))
+        config = engine_args.create_engine_config()
         from vllm_patches.spans.vllm_hooks.arguments import gap_policy
 
         result = gap_policy(config).gap_length

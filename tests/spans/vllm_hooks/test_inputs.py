@@ -91,15 +91,16 @@ def test_a_request_whose_spans_are_all_cut_away_runs_exactly_and_is_counted(llm,
 
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_a_marked_document_that_is_cut_costs_what_is_kept(llm, side):
-    tokenizer_class = type(llm.get_tokenizer())
-    encode = tokenizer_class._encode_plus
+    from transformers import PreTrainedTokenizerFast as Tokenizer
+
+    encode = Tokenizer._encode_plus
 
     def run(**keys):
         """The output, the tokens that the model computed, and the characters that were tokenised."""
         assert llm.reset_prefix_cache()
         with (
             passes(llm) as seen,
-            mock.patch.object(tokenizer_class, "_encode_plus", autospec=True, side_effect=encode) as spy,
+            mock.patch.object(Tokenizer, "_encode_plus", autospec=True, side_effect=encode) as spy,
         ):
             output = chat(llm, part(SENTENCE * 100_000, **keys), **truncated(200, side))
         texts = [

@@ -48,7 +48,7 @@ def read(extra_args: Mapping[str, object], prompt_length: int) -> Markers:
     starts = _indices(extra_args, STARTS, prompt_length - 1, prompt_length)
     cross_starts = _indices(extra_args, CROSS_STARTS, prompt_length, prompt_length)
     boundaries = sorted({*starts, *cross_starts, prompt_length})
-    edges = cast("list[tuple[list[int], list[int]]] | None", extra_args.get(EDGES))
+    edges = cast("list[tuple[Sequence[int], Sequence[int]]] | None", extra_args.get(EDGES))
     spans = [
         Marked(start, boundaries[bisect.bisect_right(boundaries, start)], head, tail)
         for start, (head, tail) in zip(starts, edges or [((), ())] * len(starts), strict=True)

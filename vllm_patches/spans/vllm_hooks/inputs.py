@@ -84,7 +84,7 @@ def _as_rendered(input_processor: Any, sent: Any, tokenization_kwargs: Any, requ
 
 @functools.cache
 def _client_error() -> type[ValueError]:
-    """vLLM's asynchronous engine answers its own error class with a 400, and a plain ValueError with a 500."""
+    """vLLM's asynchronous engine takes a plain ValueError for a fault of its own, not the client's."""
     from vllm.exceptions import VLLMValidationError
 
     return type("SpanMarkerError", (VLLMValidationError, ValueError), {})
