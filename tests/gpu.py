@@ -10,6 +10,7 @@ import pytest
 FILES = {
     "test_connectors.py",
     "test_kernel.py",
+    "test_layout.py",
     "test_models.py",
     "test_processes.py",
     "test_reuse.py",
