@@ -6,7 +6,7 @@ import sys
 import wrapt
 
 from vllm_patches.core import guards, imports
-from vllm_patches.core.install import Conflict, install
+from vllm_patches.core.install import Conflict, install, layers_of
 from vllm_patches.core.log import logger
 from vllm_patches.core.patch import NotNeeded, Patch, Status, Target, Undo, Unsupported
 
@@ -16,6 +16,8 @@ class Application:
         self.patch = patch
         self.waiting = list(patch.targets)
         self.notes: dict[str, str] = {}
+        # Set by a patch that is in place, but has found that it cannot have its effect.
+        self.without_effect: Status | None = None
         self._changing: list[Target] = []
         self._undo: list[Undo] = []
         self._not_needed: list[str] = []
@@ -56,10 +58,21 @@ class Application:
             except Exception as error:
                 logger.warning("%s: one of its changes could not be undone: %r", self.patch.name, error)
 
+    @property
+    def is_changing_vllm(self) -> bool:
+        return bool(self._undo)
+
+    def replaced_wrapper(self) -> str:
+        return next(filter(None, (layer.replaced() for layer in layers_of(self.patch.name))), "")
+
     def status(self) -> Status:
         if self._stopped:
             return self._stopped
         name = self.patch.name
+        if self._undo and (problem := self.replaced_wrapper()):
+            return Status(name, "failed", problem)
+        if self.without_effect:
+            return self.without_effect
         if self._undo:
             parts = [*self.notes.values(), *(f"not_needed: {why}" for why in self._not_needed), self._caveat]
             return Status(name, "applied", "; ".join(filter(None, parts)))

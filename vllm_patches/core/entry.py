@@ -1,7 +1,7 @@
 """One registered patch: what the environment wants of it, and where it stands."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vllm_patches.core import imports, settings
 from vllm_patches.core.application import Application
@@ -12,7 +12,15 @@ BROKEN = ("unsupported", "failed")
 
 
 @dataclass(frozen=True)
-class Wish:
+class Configuration:
+    """What the environment asks of a patch.
+
+    why_off: empty if the patch is on.
+    asked_for: the user turned it on, as opposed to leaving it at its default.
+    values: the text of its settings, to notice when one changes.
+    problem: why its settings could not be read.
+    """
+
     why_off: str = ""
     asked_for: bool = False
     values: tuple[str, ...] = ()
@@ -26,9 +34,10 @@ class Entry:
     name: str
     patch: Patch | None
     load_problem: str = ""
-    wish: Wish = Wish("apply_all() has not run")
+    configuration: Configuration = Configuration("apply_all() has not run")
     application: Application | None = None
     logged: str = ""
+    warned_of: set[str] = field(default_factory=set)
 
     @property
     def toggles(self) -> tuple[str, ...]:
@@ -38,70 +47,96 @@ class Entry:
     def variables(self) -> tuple[str, ...]:
         return (*self.toggles, *(setting.name for setting in (self.patch.settings if self.patch else ())))
 
-    def read_wish(self, enabled: bool) -> Wish:
+    def read_configuration(self, enabled: bool) -> Configuration:
         """Changes nothing. A malformed setting raises; a patch whose own code raises has only failed."""
         if not enabled:
-            return Wish(f"{settings.ENABLED.name} is off; unset it to use any patch")
+            return Configuration(f"{settings.ENABLED.name} is off; unset it to use any patch")
         toggle = settings.read_toggle(self.toggles)
         try:
-            wish = _wish(self.patch, toggle) if self.patch else Wish(problem=self.load_problem)
+            configuration = (
+                _configuration_of(self.patch, toggle)
+                if self.patch
+                else Configuration(problem=self.load_problem)
+            )
         except settings.SettingError:
             raise
         except Exception as error:
-            wish = Wish(problem=f"reading its settings raised {type(error).__name__}: {error}")
+            configuration = Configuration(
+                problem=f"reading its settings raised {type(error).__name__}: {error}"
+            )
         if toggle is False:
-            return Wish(f"turned off; set {self.toggles[0]}=1 to use it")
-        return Wish(asked_for=bool(toggle), problem=wish.problem) if wish.problem else wish
+            return Configuration(f"turned off; set {self.toggles[0]}=1 to use it")
+        return (
+            Configuration(asked_for=bool(toggle), problem=configuration.problem)
+            if configuration.problem
+            else configuration
+        )
 
-    def stand_down_unless(self, wish: Wish) -> None:
+    def stand_down_unless(self, configuration: Configuration) -> None:
         """Keep the application only if it works and its settings are the same. A broken one is tried anew."""
-        if wish.why_off or wish.problem != self.wish.problem or wish.values != self.wish.values:
-            self.turn_off(wish.why_off)
-        elif self.status().state in BROKEN:
+        if (
+            configuration.why_off
+            or configuration.problem != self.configuration.problem
+            or configuration.values != self.configuration.values
+        ):
+            self.turn_off(configuration.why_off)
+        elif self.status().state in BROKEN and not (self.application and self.application.is_changing_vllm):
             self.application = None
-        self.wish = wish
+        self.configuration = configuration
+        self.warned_of.clear()
 
     def arm(self) -> None:
-        if self.patch and not (self.application or self.wish.why_off or self.wish.problem):
+        if self.patch and not (self.application or self.configuration.why_off or self.configuration.problem):
             self.application = Application(self.patch)
 
     def turn_off(self, why: str) -> None:
         if self.application:
             self.application.revert()
-        self.application, self.wish, self.logged = None, Wish(why), ""
+        self.application, self.configuration, self.logged = None, Configuration(why), ""
 
     def status(self) -> Status:
         if self.application:
             return self.application.status()
-        if self.wish.problem:
+        if self.configuration.problem:
             return Status(
-                self.name, "failed", f"{self.wish.problem}; set {self.toggles[0]}=0 to go without it"
+                self.name, "failed", f"{self.configuration.problem}; set {self.toggles[0]}=0 to go without it"
             )
-        return Status(self.name, "disabled", self.wish.why_off)
+        return Status(self.name, "disabled", self.configuration.why_off)
+
+    def warn_once(self, problem: str, consequence: str) -> None:
+        if problem not in self.warned_of:
+            self.warned_of.add(problem)
+            logger.warning("%s: %s. %s", self.name, problem, consequence)
 
     def log_outcome(self) -> None:
         record = self.status()
         if record.state in ("disabled", "pending", self.logged):
             return
+        if self.application and self.application.is_changing_vllm and record.state in BROKEN:
+            if problem := self.application.replaced_wrapper():
+                self.warn_once(problem, "Remove the add-on that replaced it, or make it call the original.")
+            return
         self.logged = record.state
-        if record.state == "failed" or (record.state == "unsupported" and self.wish.asked_for):
+        if record.state == "failed" or (record.state == "unsupported" and self.configuration.asked_for):
             level = logging.WARNING
         else:
             level = logging.INFO if imports.module_exists("vllm") else logging.DEBUG
         logger.log(level, "%s: %s%s", record.name, record.state, record.reason and f" ({record.reason})")
 
 
-def _wish(patch: Patch, toggle: bool | None) -> Wish:
+def _configuration_of(patch: Patch, toggle: bool | None) -> Configuration:
     for setting in patch.settings:
         setting.read()
     values = tuple(setting.text() for setting in patch.settings)
     if toggle is not None:
-        return Wish(asked_for=toggle, values=values)
+        return Configuration(asked_for=toggle, values=values)
     if not callable(patch.default):
         return (
-            Wish(values=values) if patch.default else Wish(f"off by default; set {patch.toggle}=1 to use it")
+            Configuration(values=values)
+            if patch.default
+            else Configuration(f"off by default; set {patch.toggle}=1 to use it")
         )
     if patch.default():
-        return Wish(asked_for=True, values=values)
+        return Configuration(asked_for=True, values=values)
     switch = patch.settings[0].name if patch.settings else f"{patch.toggle}=1"
-    return Wish(f"off by default; set {switch} to use it")
+    return Configuration(f"off by default; set {switch} to use it")

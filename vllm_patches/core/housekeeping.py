@@ -12,7 +12,8 @@ _STARTS = (
     ("vllm.engine.arg_utils", "EngineArgs.create_engine_config"),
     ("vllm.v1.engine.llm_engine", "LLMEngine.__init__"),
     ("vllm.v1.engine.async_llm", "AsyncLLM.__init__"),
-    ("vllm.v1.engine.core", "EngineCore.__init__"),
+    # An engine in a process of its own loads plugins inside its constructor, too late to wrap that.
+    ("vllm.v1.core.sched.scheduler", "Scheduler.__init__"),
     ("vllm.v1.worker.worker_base", "WorkerWrapperBase.initialize_from_config"),
     ("vllm.worker.worker_base", "WorkerWrapperBase.initialize_from_config"),
 )
@@ -45,7 +46,11 @@ def declare_variables(names: Collection[str]) -> Patch:
 
 
 def check_after_start(check: Callable[[], None]) -> Patch:
-    """A patch can fail inside any import, where raising would break other people's hooks. So raise later."""
+    """Look at the patches again once vLLM and every add-on have been loaded.
+
+    By then an add-on may have replaced a wrapper. And strict mode can raise here, which it cannot do inside
+    an import without breaking other people's hooks.
+    """
 
     def then_check(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
@@ -54,6 +59,6 @@ def check_after_start(check: Callable[[], None]) -> Patch:
 
     return Patch(
         name="strict",
-        purpose="Stop vLLM's start if a patch has no effect.",
+        purpose="Warn, or stop vLLM's start, if a patch has no effect.",
         targets=[Target(module, attribute, wrap=then_check, optional=True) for module, attribute in _STARTS],
     )

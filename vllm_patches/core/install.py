@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from vllm_patches.core import reach
 from vllm_patches.core.aliases import follow_aliases
 from vllm_patches.core.patch import Target, Undo
 
@@ -16,23 +17,58 @@ class Conflict(Exception):
 
 
 @dataclass(eq=False)
-class _Layer:
+class Layer:
+    """One patch's change to one attribute.
+
+    `installed` is what was put there. For a wrap, `function` is the plain function inside that, which calls
+    `wrapper`. That is the target's own `declared_wrapper`, unless a `WrapperWatch` has stepped in.
+    """
+
     patch: str
-    exclusive: bool
+    target: Target
+    parent: Any
+    name: str
     below: Any
     inherited: bool
     installed: Any = None
+    function: Any = None
+    wrapper: Any = None
+    declared_wrapper: Any = None
+    is_watched: bool = False
     restore_aliases: Undo | None = None
     active: bool = True
 
+    @property
+    def exclusive(self) -> bool:
+        return self.target.replace is not None
 
-_stacks: dict[tuple[Any, str], list[_Layer]] = {}
+    def is_outermost(self) -> bool:
+        """Whether nothing stands in front of it but other patches of this registry."""
+        stack = _stacks[self.parent, self.name]
+        outer = stack[stack.index(self) :]
+        expected = [*(layer.below for layer in outer[1:]), vars(self.parent).get(self.name)]
+        return all(layer.installed is found for layer, found in zip(outer, expected, strict=True))
+
+    def replaced(self) -> str:
+        """Says so if someone has put a function in its place that cannot call it."""
+        found = vars(self.parent).get(self.name)
+        if not self.function or self.is_outermost() or reach.may_call(found, self.function, self.parent):
+            return ""
+        culprit = reach.describe(found)
+        return f"{self.target.attribute} has been replaced by {culprit}, which does not call the patched one"
+
+
+_stacks: dict[tuple[Any, str], list[Layer]] = {}
+
+
+def layers_of(patch: str) -> list[Layer]:
+    return [layer for stack in _stacks.values() for layer in stack if layer.patch == patch and layer.active]
 
 
 def install(patch: str, target: Target, parent: Any, name: str, original: Any, *, fresh: bool) -> Undo:
     """`fresh` says that the module has only just been imported, so few others can hold its functions."""
     stack = _stacks.setdefault((parent, name), [])
-    layer = _Layer(patch, target.replace is not None, original, inherited=name not in vars(parent))
+    layer = Layer(patch, target, parent, name, original, inherited=name not in vars(parent))
     for other in stack:
         if other.active and (other.exclusive or layer.exclusive):
             raise Conflict(
@@ -46,14 +82,15 @@ def install(patch: str, target: Target, parent: Any, name: str, original: Any, *
         wrapper = pkgutil.resolve_name(target.wrap) if isinstance(target.wrap, str) else target.wrap
         if not callable(wrapper):
             raise TypeError(f"{target}: wrap must be a function, not {wrapper!r}")
-        layer.installed = _wrap(original, wrapper, layer)
+        layer.wrapper = layer.declared_wrapper = wrapper
+        layer.installed = _wrap(original, layer)
     setattr(parent, name, layer.installed)
     stack.append(layer)
     layer.restore_aliases = follow_aliases(parent, original, layer.installed, fresh=fresh)
     return functools.partial(_remove, parent, name, layer)
 
 
-def _edit(edit: Callable[[Any], Undo], stack: list[_Layer], layer: _Layer) -> Undo:
+def _edit(edit: Callable[[Any], Undo], stack: list[Layer], layer: Layer) -> Undo:
     """An edit binds no name. Its layer is there to keep others from replacing what it edited."""
     undo_edit = edit(layer.below)
     if not callable(undo_edit):
@@ -67,21 +104,21 @@ def _edit(edit: Callable[[Any], Undo], stack: list[_Layer], layer: _Layer) -> Un
     return undo
 
 
-def _wrap(original: Any, wrapper: Callable[..., Any], layer: _Layer) -> Any:
+def _wrap(original: Any, layer: Layer) -> Any:
     """A real function: torch.compile skips wrapt's proxies without a word, and pickle refuses them."""
     if isinstance(original, staticmethod | classmethod):
-        return type(original)(_wrap(original.__func__, wrapper, layer))
+        return type(original)(_wrap(original.__func__, layer))
     if isinstance(original, property):
-        return original.getter(_wrap(original.fget, wrapper, layer))
+        return original.getter(_wrap(original.fget, layer))
     if isinstance(original, functools.cached_property):
-        cached = functools.cached_property(_wrap(original.func, wrapper, layer))
+        cached = functools.cached_property(_wrap(original.func, layer))
         cached.attrname = original.attrname
         return cached
     if not callable(original) or inspect.isclass(original):
         raise TypeError(f"wrap needs a function, method or property, not {original!r}; use replace")
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs) if layer.active else original(*args, **kwargs)
+        return layer.wrapper(original, *args, **kwargs) if layer.active else original(*args, **kwargs)
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
         return await call(*args, **kwargs)
@@ -90,10 +127,11 @@ def _wrap(original: Any, wrapper: Callable[..., Any], layer: _Layer) -> Any:
     for method in ("cache_clear", "cache_info"):
         if hasattr(original, method):
             setattr(chosen, method, getattr(original, method))
-    return functools.wraps(original)(chosen)
+    layer.function = functools.wraps(original)(chosen)
+    return layer.function
 
 
-def _remove(parent: Any, name: str, layer: _Layer) -> None:
+def _remove(parent: Any, name: str, layer: Layer) -> None:
     # A layer under another, ours or a stranger's, cannot be taken out. It passes calls through instead.
     layer.active = False
     stack = _stacks[parent, name]

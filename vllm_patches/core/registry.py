@@ -31,10 +31,10 @@ class Registry:
     def apply_all(self) -> list[Status]:
         self._load_entry_points()
         # Read everything first, so that a malformed value changes nothing.
-        enabled, strict, *_ = [setting.read() for setting in settings.GLOBAL]
-        wishes = [(entry, entry.read_wish(enabled)) for entry in self._entries.values()]
+        enabled, *_ = [setting.read() for setting in settings.GLOBAL]
+        configurations = [(entry, entry.read_configuration(enabled)) for entry in self._entries.values()]
         self._armed = True
-        self._keep_house(strict)
+        self._keep_house(enabled)
         self.warn_of_unknown_variables(only_misspelt=True)
         if enabled and settings.plugin_is_shut_out() and "VLLM_PLUGINS" not in self._warned:
             self._warned.add("VLLM_PLUGINS")
@@ -42,9 +42,9 @@ class Registry:
                 "VLLM_PLUGINS leaves out vllm_patches, so spawned engines may be unpatched; add it"
             )
         # All that goes, goes first: it may hold a target that another patch now wants.
-        for entry, wish in reversed(wishes):
-            entry.stand_down_unless(wish)
-        for entry, _ in wishes:
+        for entry, configuration in reversed(configurations):
+            entry.stand_down_unless(configuration)
+        for entry, _ in configurations:
             entry.arm()
         return self.status()
 
@@ -60,7 +60,7 @@ class Registry:
 
     def asked_for(self, name: str) -> bool:
         """Whether the user turned this patch on, as opposed to leaving it at its default."""
-        return self._entries[name].wish.asked_for
+        return self._entries[name].configuration.asked_for
 
     def waiting_for(self, name: str) -> list[str]:
         """The modules that a patch has yet to change."""
@@ -72,8 +72,21 @@ class Registry:
         if application := self._entries[name].application:
             application.notes[topic] = text
 
+    def set_without_effect(self, name: str, record: Status | None) -> None:
+        """Let a patch that is in place show in its status that it has no effect after all, or take it back.
+
+        It then falls to the patch to stop vLLM in strict mode.
+        """
+        if application := self._entries[name].application:
+            application.without_effect = record
+
+    def warn_once(self, name: str, problem: str, consequence: str) -> None:
+        self._entries[name].warn_once(problem, consequence)
+
     def enforce_strict(self) -> None:
-        broken = [record for record in self.status() if record.state in BROKEN]
+        """Like `status`, this also logs what has gone wrong since the last look."""
+        own = [entry.application.without_effect for entry in self._entries.values() if entry.application]
+        broken = [record for record in self.status() if record.state in BROKEN and record not in own]
         if broken and settings.STRICT.read():
             reasons = "; ".join(f"{record.name} is {record.state}: {record.reason}" for record in broken)
             raise RuntimeError(f"{settings.STRICT.name} is on, and {reasons}")
@@ -119,14 +132,14 @@ class Registry:
         names = {setting.name for setting in settings.GLOBAL}
         return names.union(*(entry.variables for entry in self._entries.values()))
 
-    def _keep_house(self, strict: bool) -> None:
+    def _keep_house(self, enabled: bool) -> None:
         # vLLM would call a service's variables unknown too, and can be told to stop for that.
         names = self._variables() | spelling.service_variables(self.patches)
-        if self._housekeeping_for != (names, strict):
+        if self._housekeeping_for != (names, enabled):
             self._stop_keeping_house()
-            self._housekeeping_for = (names, strict)
+            self._housekeeping_for = (names, enabled)
             self._housekeeping.append(Application(housekeeping.declare_variables(names)))
-            if strict:
+            if enabled:
                 self._housekeeping.append(Application(housekeeping.check_after_start(self.enforce_strict)))
 
     def _stop_keeping_house(self) -> None:
