@@ -19,7 +19,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="bfloat16")
     arguments = parser.parse_args()
     engine = Engine(arguments.model, dtype=arguments.dtype)
-    tokenizer, intake = engine.llm.get_tokenizer(), engine.scheduler.span_cache.intake
+    tokenizer, admission = engine.llm.get_tokenizer(), engine.scheduler.span_cache.admission
 
     def opening(system: str, user: str = "") -> list[int]:
         messages = [{"role": "system", "content": system}] * bool(system)
@@ -41,14 +41,14 @@ def main() -> None:
     }
     prompts = [engine.prompt(example) for example in data.load(arguments.data, 4, arguments.questions)]
     stock = measure.answer(engine, prompts, None, batch=4, tokens=1).first_tokens
-    for label, intake.anchor in anchors.items():
+    for label, admission.anchor in anchors.items():
         found = measure.answer(engine, prompts, arguments.gap, batch=4, tokens=1).first_tokens
         pairs = list(zip(stock, found, strict=True))
         kl = scores.estimate([scores.kl(*pair) for pair in pairs])
         interval = f"{kl.mean:.3f} ({kl.low:.3f}-{kl.high:.3f})"
         same = sum(a.argmax() == b.argmax() for a, b in pairs) / len(pairs)
         print(
-            f"{label:52}{len(intake.anchor):3} tokens  KL {interval}  same top token {same:.0%}",
+            f"{label:52}{len(admission.anchor):3} tokens  KL {interval}  same top token {same:.0%}",
             flush=True,
         )
     engine.close()

@@ -15,6 +15,7 @@ from tests.spans.helpers import Case, doc, text
 from vllm_patches.bench.engine import Engine
 from vllm_patches.bench.samples import MODEL, REVISION
 from vllm_patches.bench.scores import estimate
+from vllm_patches.core.watch import WrapperWatch
 from vllm_patches.spans.kv.moves import moves
 from vllm_patches.spans.prompt.builder import Prompt
 from vllm_patches.spans.vllm_hooks.worker import SpanWorker
@@ -39,7 +40,7 @@ def drive(scheduler: Any, requests: list[Any]) -> tuple[float, int, int]:
     """With no model: seconds in the scheduler and the workers' bookkeeping, steps, and bytes sent."""
     from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 
-    worker, steps, sent = SpanWorker(scheduler.block_size), 0, 0
+    worker, steps, sent = SpanWorker(scheduler.block_size, WrapperWatch("span_cache", [], [])), 0, 0
     started = time.perf_counter()
     for request in requests:
         scheduler.add_request(request)
@@ -47,6 +48,7 @@ def drive(scheduler: Any, requests: list[Any]) -> tuple[float, int, int]:
         output = scheduler.schedule()
         if planned := getattr(output, "span_steps", None):
             sent += len(pickle.dumps(planned))
+            worker.virtual_requests.take_ids()
             worker.expand(output)
             list(moves(list(planned.values()), scheduler.block_size))
         names = list(output.num_scheduled_tokens)

@@ -65,6 +65,14 @@ ARCHITECTURES = {
         | {"num_local_experts": 2, "num_experts_per_tok": 1},
     ),
     "gpt-oss": ("gpt_oss", _GROUPED | _ALTERNATING | _EXPERTS | _YARN),
+    # A class that can have Mamba layers, with none of them, as in granite-4.0-350m.
+    "granite-4": (
+        "granitemoehybrid",
+        {"num_key_value_heads": 2, "layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
+        | {"num_local_experts": 0, "shared_intermediate_size": 128, "attention_multiplier": 0.18}
+        | {"mamba_n_heads": 8}
+        | _rope(),
+    ),
     "dynamic-rope": ("llama", _GROUPED | _rope("dynamic", factor=2.0)),
     "long-rope": (
         "phi3",

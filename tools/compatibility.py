@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,7 +13,8 @@ from tools.releases import INSTALLS, SOURCES
 from tools.source_tree import SourceTree
 from vllm_patches import Patch, Target
 from vllm_patches.core.guards import in_range, is_declared_for, release_of
-from vllm_patches.patches import BUILT_IN
+from vllm_patches.patches import BUILT_IN, span_cache
+from vllm_patches.spans.vllm_hooks import interfaces
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "compatibility.md"
 MARKER = "<!-- `make compatibility` writes everything below this line. -->\n"
@@ -48,7 +49,20 @@ def check(patch: Patch, release: str, source: SourceTree) -> Fit:
             fit.problems.append(f"{target} has no parameter {', '.join(missing)}")
         else:
             fit.found.append(target)
+    if patch is span_cache.PATCH:
+        fit.problems += missing_attributes(interfaces.VLLM_CLASSES, source)
     return fit
+
+
+def missing_attributes(classes: Mapping[type, str], source: SourceTree) -> list[str]:
+    """`classes` maps each Protocol to the class of vLLM that it describes."""
+    problems = []
+    for protocol, path in classes.items():
+        definition = source.find(*path.split(":"))
+        names = interfaces.attributes_of(protocol)
+        missing = [name for name in names if not (definition and source.has_attribute(definition, name))]
+        problems += [f"{path} has no attribute {name}" for name in missing]
+    return problems
 
 
 def fetch(release: str, sources: Path) -> SourceTree:

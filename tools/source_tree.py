@@ -28,6 +28,19 @@ class SourceTree:
             found = self._member(found, name) if found else None
         return found
 
+    def has_attribute(self, definition: Definition, name: str) -> bool:
+        """Whether a class or a base of it defines the name, has it as a field, or sets it on self."""
+        fields = [
+            line.target for line in getattr(definition.node, "body", ()) if isinstance(line, ast.AnnAssign)
+        ]
+        stores = (node for node in ast.walk(definition.node) if isinstance(node, ast.Attribute))
+        fields += [node for node in stores if isinstance(node.ctx, ast.Store)]
+        return (
+            self._member(definition, name) is not None
+            or not {name, f"self.{name}"}.isdisjoint(map(ast.unparse, fields))
+            or any(self.has_attribute(base, name) for base in self._bases(definition))
+        )
+
     def parameters(self, definition: Definition) -> Sequence[str]:
         node = definition.node
         if isinstance(node, ast.ClassDef) and _is_dataclass(node):

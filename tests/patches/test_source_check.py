@@ -6,15 +6,30 @@ from pathlib import Path
 
 import pytest
 
-from tools.compatibility import check
+from tools.compatibility import check, missing_attributes
 from tools.source_tree import SourceTree
 from vllm_patches import Patch, Target
 from vllm_patches.patches import BUILT_IN
 
 
+def installed_source():
+    return SourceTree(Path(importlib.util.find_spec("vllm").origin).parents[1])
+
+
 def fit_of(patch):
-    package = Path(importlib.util.find_spec("vllm").origin).parent
-    return check(patch, version("vllm"), SourceTree(package.parent))
+    return check(patch, version("vllm"), installed_source())
+
+
+def test_the_check_names_an_attribute_that_a_class_has_lost():
+    class Expected:
+        requests: dict
+        renamed_since: int
+
+        def add_request(self): ...
+
+    scheduler = "vllm.v1.core.sched.scheduler:Scheduler"
+    found = missing_attributes({Expected: scheduler}, installed_source())
+    assert found == [f"{scheduler} has no attribute renamed_since"]
 
 
 @pytest.mark.parametrize("patch", BUILT_IN, ids=lambda patch: patch.name)

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections import deque
+from collections import Counter, deque
 
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorMetadata
@@ -15,10 +15,10 @@ from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, KVConnectorOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
+from tests.spans.runner import Runner
 from vllm_patches.spans.kv.moves import moves
 from vllm_patches.spans.planning.policies import SpanAware
-from vllm_patches.spans.vllm_hooks import scheduler as wrappers
-from vllm_patches.spans.vllm_hooks.worker import SpanWorker, Window
+from vllm_patches.spans.vllm_hooks import engine_start, headers
 
 BLOCK = 16
 ANCHOR = [1, 3, 4, 5, 6] * 4
@@ -33,13 +33,16 @@ def make_scheduler(config, kv_cache_config, blocks, connector=False, spans=True,
     if connector:
         config.scheduler_config.disable_hybrid_kv_cache_manager = True
         config.kv_transfer_config = KVTransferConfig(
-            kv_connector="Loader", kv_connector_module_path=__name__, kv_role="kv_both"
+            kv_connector="Loader",
+            kv_connector_module_path=__name__,
+            kv_role="kv_both",
+            kv_load_failure_policy="recompute",
         )
     cls = AsyncScheduler if options.get("async_scheduling") else Scheduler
     pool = dataclasses.replace(kv_cache_config, num_blocks=blocks)
     scheduler = cls(config, pool, StructuredOutputManager(config), BLOCK)
     if spans:
-        wrappers.attach(scheduler, SpanAware(32), ANCHOR)
+        engine_start.attach(scheduler, SpanAware(32), ANCHOR)
     return scheduler
 
 
@@ -52,7 +55,10 @@ def make_request(name, tokens, extra_args, max_tokens=1, **options):
 
 
 class Loader(KVConnectorBase_V1):
-    """Loads what a request's `load` attribute says: (up to where, holes, whether asynchronously)."""
+    """Loads what a request's `load` attribute says: (up to where, holes, whether asynchronously).
+
+    If the request has `fails_at`, the block with that position fails to load, once.
+    """
 
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
@@ -90,9 +96,10 @@ class Simulation:
         self.scheduler = scheduler
         managers = scheduler.kv_cache_manager.coordinator.single_type_managers
         self.windows = [getattr(manager, "num_retained_tokens", 10**9) + 1 for manager in managers]
-        self.slots, self.rows, self.expected, self.salts = {}, {}, {}, {}
-        self.worker = SpanWorker(BLOCK)
-        self.in_flight = deque()
+        self.slots, self.expected, self.salts = {}, {}, {}
+        self.runner = Runner(BLOCK, self._splice)
+        self.rows = self.runner.rows
+        self.in_flight, self.counts = deque(), Counter()
 
     def sign(self, token, salt, earlier):
         """`earlier(group, window)` gives the signatures that a layer of that group reads."""
@@ -130,48 +137,28 @@ class Simulation:
         self.in_flight.append((output, self._execute(output)))
 
     def deliver(self):
-        return self.scheduler.update_from_output(*self.in_flight.popleft())
+        for outputs in self.scheduler.update_from_output(*self.in_flight.popleft()).values():
+            for output in outputs.outputs:
+                self.counts.update(headers.take_counts(output))
 
     def _execute(self, output):
         config = self.scheduler.scheduler_config
-        for name in (*self.worker.virtual_ids, *output.finished_req_ids, *output.preempted_req_ids):
-            self.rows.pop(name, None)
-        self.worker.virtual_ids.clear()
-        output = self.worker.expand(output)
-        salt = None
-        for new in reversed(output.scheduled_new_reqs):
-            # Virtual rows come just before the request that they work for.
-            salt = self.salts.get(new.req_id, salt)
-            given = new.prefill_token_ids
-            tokens = (
-                [None] * given.start + [*given.tokens, None] if isinstance(given, Window) else list(given)
-            )
-            tables = [list(table) for table in new.block_ids]
-            self.rows[new.req_id] = {
-                "tokens": tokens,
-                "tables": tables,
-                "at": new.num_computed_tokens,
-                "salt": salt,
-            }
-        cached = output.scheduled_cached_reqs
-        for name, at, blocks in zip(
-            cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True
-        ):
-            assert self.rows[name]["at"] == at
-            for table, new_blocks in zip(self.rows[name]["tables"], blocks or (), strict=False):
-                table += new_blocks
+        output = self.runner.execute(output)
         assert len(self.rows) <= config.max_num_seqs
         assert sum(output.num_scheduled_tokens.values()) == output.total_num_scheduled_tokens
         assert output.total_num_scheduled_tokens <= config.max_num_batched_tokens
 
-        self._splice(list(getattr(output, "span_steps", {}).values()))
-        received = self._load()
+        received, invalid = self._load()
         names = sorted(output.num_scheduled_tokens, key=lambda name: self.rows[name]["at"])
-        sampled = [self._forward(name, output.num_scheduled_tokens[name]) for name in names]
+        sampled = [self._forward(name, output.num_scheduled_tokens[name], invalid) for name in names]
         result = dataclasses.replace(EMPTY_MODEL_RUNNER_OUTPUT, req_ids=names, sampled_token_ids=sampled)
         if hasattr(result, "req_id_to_index"):
             result.req_id_to_index = {name: index for index, name in enumerate(names)}
-        result.kv_connector_output = KVConnectorOutput(finished_recving=received) if received else None
+        result.kv_connector_output = (
+            KVConnectorOutput(finished_recving=received, invalid_block_ids=invalid)
+            if received or invalid
+            else None
+        )
         return result
 
     def _splice(self, steps):
@@ -184,19 +171,24 @@ class Simulation:
                     self.slots[target] = (group, self.slots[source][1] + shift, self.slots[source][2])
 
     def _load(self):
-        received = set()
+        received, invalid = set(), set()
         while self.scheduler.connector and self.scheduler.connector.loads:
             request, (table,), positions = self.scheduler.connector.loads.pop()
             _, holes, is_async = request.load
+            if (fails_at := vars(request).pop("fails_at", None)) is not None:
+                invalid.add(table[fails_at // BLOCK])
+                request.load = (0, [], False)
             for position in positions:
                 missing = any(start <= position < end for start, end in holes)
+                missing |= table[position // BLOCK] in invalid
                 signature = "hole" if missing else self.expected[request.request_id][position]
                 self.slots[_slot(table, position)] = (0, position, signature)
             received |= {request.request_id} if is_async else set()
-        return received
+        return received, invalid
 
-    def _forward(self, name, count):
+    def _forward(self, name, count, invalid):
         row = self.rows[name]
+        salt = self.salts[row["owner"]]
 
         def earlier(group, window):
             for position in range(max(row["at"] - window + 1, 0), row["at"]):
@@ -205,12 +197,15 @@ class Simulation:
                 yield signature
 
         for _ in range(count):
-            signature = self.sign(row["tokens"][row["at"]], row["salt"], earlier)
+            signature = self.sign(row["tokens"][row["at"]], salt, earlier)
             for group, table in enumerate(row["tables"]):
                 self.slots[_slot(table, row["at"])] = (group, row["at"], signature)
             row["at"] += 1
         if row["at"] < len(row["tokens"]):
             return []
+        if not invalid.isdisjoint(row["tables"][0]):
+            # The scheduler has to throw this token away.
+            return [499]
         assert signature == self.expected[name][row["at"] - 1], f"{name} read the wrong KV"
         row["tokens"].append(signature % 500)
         return row["tokens"][-1:]

@@ -45,6 +45,7 @@ def backend_of(llm):
         ("smollm3", "transformers", 2500),
         ("llama4", "vllm", 2500),
         ("gpt-oss", "vllm", 2500),
+        ("granite-4", "vllm", 2500),
     ],
 )
 def test_architecture_matches_the_reference_near_and_far(tiny, name, backend, distance):

@@ -37,7 +37,7 @@ class Engine:
         self._floors = 0
         self.device = "CPU" if settings.CPU_PLATFORM.read() else _device_name()
         self.dtype = str(self.llm.model_config.dtype).removeprefix("torch.")
-        if not hasattr(self.scheduler, "span_cache") or self.scheduler.span_cache.intake.obstacle:
+        if not hasattr(self.scheduler, "span_cache") or self.scheduler.span_cache.obstacle:
             (record,) = (record for record in vllm_patches.status() if record.name == "span_cache")
             raise BenchError(f"the span cache has no effect here: {record.reason}")
 

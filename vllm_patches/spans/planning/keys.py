@@ -4,23 +4,36 @@ import bisect
 from array import array
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
-from typing import Any
+from typing import Protocol
 
-from vllm_patches.spans.planning.plan import Skip
+from vllm_patches.spans.planning.segments import SplicedSegment
+
+# Ends every hash of ours. KV events carry a hash's last 8 bytes, so ours can be told from vLLM's there.
+HASH_SUFFIX = b"spanblck"
+_DIGEST_BYTES = 32 - len(HASH_SUFFIX)
 
 
 class Document:
-    """What a source computes: the anchor, then a span's document. `tenant` stands for salt and LoRA."""
+    """What a source computes: the anchor, then a span's text. `tenant` stands for salt and LoRA adapter."""
 
     def __init__(self, tokens: Sequence[int], tenant: bytes, block_size: int) -> None:
         self.tokens = array("i", tokens)
         self.hashes: list[bytes] = []
         parent = sha256(b"span source" + tenant).digest()
-        # The last block is hashed without its filler, which is never computed.
+        # Unlike a prompt's, a source's last block gets a hash although it may not be full.
         for start in range(0, len(tokens), block_size):
-            parent = sha256(parent + self.tokens[start : start + block_size].tobytes()).digest()
+            digest = sha256(parent + self.tokens[start : start + block_size].tobytes()).digest()
+            parent = digest[:_DIGEST_BYTES] + HASH_SUFFIX
             self.hashes.append(parent)
         self.key = parent
+
+
+class HashedTokens(Protocol):
+    """What vLLM shows to a block hasher."""
+
+    block_hashes: list[bytes]
+    all_token_ids: Sequence[int]
+    num_tokens: int
 
 
 class ApproximateHasher:
@@ -31,29 +44,34 @@ class ApproximateHasher:
     """
 
     def __init__(
-        self, skips: Sequence[Skip], documents: Mapping[Any, Document], block_size: int, root: bytes
+        self,
+        segments: Sequence[SplicedSegment],
+        documents: Mapping[int, Document],
+        block_size: int,
+        root: bytes,
     ) -> None:
-        self._skips, self._documents, self._block_size, self._root = skips, documents, block_size, root
+        self._segments, self._documents, self._block_size, self._root = segments, documents, block_size, root
 
-    def __call__(self, request: Any) -> list[bytes]:
-        size, skips = self._block_size, self._skips
+    def __call__(self, request: HashedTokens) -> list[bytes]:
+        """The hashes of the full blocks that have none yet."""
+        size, segments = self._block_size, self._segments
         first = len(request.block_hashes) * size
         if first + size > request.num_tokens:
             return []
         tokens = array("i", request.all_token_ids[first:])
         parent = request.block_hashes[-1] if request.block_hashes else self._root
-        index = bisect.bisect_right(skips, first, key=lambda skip: skip.end)
+        index = bisect.bisect_right(segments, first, key=lambda segment: segment.end)
         hashes = []
         for start in range(first, request.num_tokens - size + 1, size):
             end = start + size
             digest = sha256(b"spliced" + parent + tokens[start - first : end - first].tobytes())
-            while index < len(skips) and skips[index].start < end:
-                skip = skips[index]
-                digest.update(b"%d %d %d " % (skip.start, min(skip.end, end), skip.offset))
-                digest.update(self._documents[skip.span].key)
-                if skip.end > end:
+            while index < len(segments) and segments[index].start < end:
+                segment = segments[index]
+                digest.update(b"%d %d %d " % (segment.start, min(segment.end, end), segment.offset))
+                digest.update(self._documents[segment.span].key)
+                if segment.end > end:
                     break
                 index += 1
-            parent = digest.digest()
+            parent = digest.digest()[:_DIGEST_BYTES] + HASH_SUFFIX
             hashes.append(parent)
         return hashes

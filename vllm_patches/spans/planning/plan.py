@@ -1,68 +1,54 @@
-"""A request's plan: the stretches of its prompt that need not be computed."""
+"""A request's plan: which of its tokens are spliced or loaded. All the others are computed."""
 
 import bisect
-import reprlib
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from vllm_patches.spans.prompt.markers import Marked, is_integer
+from vllm_patches.spans.planning.intervals import Interval, clip, subtract
+from vllm_patches.spans.planning.keys import Document
+from vllm_patches.spans.planning.segments import LoadedSegment, Segment, SplicedSegment
 
-Interval = tuple[int, int]
 
-
-class Skip(NamedTuple):
-    """Prompt tokens [start, end), spliced from position `offset` of the source of span number `span`.
-
-    Without a span, a KV connector has loaded them.
+@dataclass(frozen=True)
+class Plan:
+    """
+    segments: in the order of the prompt, without overlap.
+    spans: the marked spans. What no segment covers of them is a gap.
+    documents: what the source of each spliced span holds, by the span's number.
+    holes: what a KV connector reports missing from its load, which ends at `load_end`.
     """
 
-    start: int
-    end: int
-    span: int | None = None
-    offset: int = 0
+    num_prompt_tokens: int
+    segments: Sequence[Segment] = ()
+    spans: Sequence[Interval] = ()
+    documents: Mapping[int, Document] = field(default_factory=dict)
+    holes: Sequence[Interval] = ()
+    load_end: int = 0
+
+    @property
+    def is_approximate(self) -> bool:
+        """Whether the request's KV will differ from what stock vLLM computes."""
+        return bool(self.documents)
+
+    def next_segment(self, position: int) -> int:
+        """The index of the first segment that ends after `position`, or the number of segments."""
+        return bisect.bisect_right(self.segments, position, key=lambda segment: segment.end)
+
+    def spliced_after(self, position: int) -> list[Interval]:
+        spliced = [(one.start, one.end) for one in self.segments if isinstance(one, SplicedSegment)]
+        return clip(spliced, position, self.num_prompt_tokens)
+
+    def describe(self, prefix_hit: int) -> str:
+        def show(parts: Iterable[Interval]) -> str:
+            return " ".join(f"{start}-{end}" for start, end in parts) or "none"
+
+        spliced = self.spliced_after(prefix_hit)
+        recomputed = subtract(prefix_hit, self.num_prompt_tokens, spliced)
+        return f"prefix hit {prefix_hit}, spliced {show(spliced)}, recomputed {show(recomputed)}"
 
 
-def intervals(given: Any, limit: int) -> list[Interval]:
-    """Check what a gap policy or a connector returned. An interval may run past `limit`, and is cut there."""
-    result, reached = [], 0
-    if not isinstance(given, list | tuple | Iterator):
-        raise ValueError(f"expected a list of (start, end), not {reprlib.repr(given)}")
-    for count, (start, end) in enumerate(given):
-        if not (
-            is_integer(start) and is_integer(end) and reached <= start <= end and max(start, count) <= limit
-        ):
-            raise ValueError(f"({start!r}, {end!r}) is not an interval between {reached} and {limit}")
-        reached = min(int(end), limit)
-        if start < reached:
-            result.append((int(start), reached))
-    return result
-
-
-def subtract(start: int, end: int, gaps: Sequence[Interval]) -> Iterator[Interval]:
-    """The parts of [start, end) outside `gaps`, which are increasing."""
-    index = bisect.bisect_right(gaps, start, key=lambda gap: gap[1])
-    while start < end and index < len(gaps) and gaps[index][0] < end:
-        if start < gaps[index][0]:
-            yield start, gaps[index][0]
-        start = gaps[index][1]
-        index += 1
-    if start < end:
-        yield start, end
-
-
-def splices(spans: Sequence[Marked], gaps: Sequence[Interval], prompt_length: int, anchor: int) -> list[Skip]:
-    """The first token is always computed because attention leans on it, and the last for its logits."""
-    return [
-        Skip(start, end, number, anchor + len(span.head) + start - span.start)
-        for number, span in enumerate(spans)
-        for start, end in subtract(max(span.start, 1), min(span.end, prompt_length - 1), gaps)
-    ]
-
-
-def describe(skips: Sequence[Skip], prefix_hit: int, prompt_length: int) -> str:
-    def show(parts: Any) -> str:
-        return " ".join(f"{start}-{end}" for start, end in parts) or "none"
-
-    spliced = [(max(skip.start, prefix_hit), skip.end) for skip in skips if skip.end > prefix_hit]
-    recomputed = subtract(prefix_hit, prompt_length, spliced)
-    return f"prefix hit {prefix_hit}, spliced {show(spliced)}, recomputed {show(recomputed)}"
+def plan_load(num_prompt_tokens: int, num_tokens: int, holes: Sequence[Interval], load_end: int) -> Plan:
+    """For a connector's load with holes. What it loads before the first hole is vLLM's business."""
+    loaded = subtract(holes[0][0], min(load_end, num_tokens - 1), holes)
+    segments = [LoadedSegment(start, end) for start, end in loaded]
+    return Plan(num_prompt_tokens, segments, holes=holes, load_end=load_end)

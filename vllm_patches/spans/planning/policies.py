@@ -3,11 +3,20 @@
 import abc
 import inspect
 import pkgutil
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 from vllm_patches.spans import settings
 from vllm_patches.spans.prompt.markers import is_integer
+
+
+class RequestWithSpans(Protocol):
+    """vLLM's `Request`, with `spans` added. These are the attributes that a policy is likeliest to need."""
+
+    request_id: str
+    prompt_token_ids: Sequence[int]
+    num_prompt_tokens: int
+    spans: list[tuple[int, int]]
 
 
 class GapPolicy(abc.ABC):
@@ -15,19 +24,19 @@ class GapPolicy(abc.ABC):
 
     @abc.abstractmethod
     def get_gaps(
-        self, request: Any, num_computed_tokens: int, num_external_tokens: int
+        self, request: RequestWithSpans, num_computed_tokens: int, num_external_tokens: int
     ) -> list[tuple[int, int]]:
         """Increasing half-open intervals of the prompt to recompute.
 
-        `request` is vLLM's, with `request.spans` added: a list of (start, end). The result must not
-        depend on what is cached, so this is asked once, as if all were: `num_computed_tokens` is the prompt's
-        length, and `num_external_tokens` the number of its tokens in spans.
+        `request` is vLLM's, with `request.spans` added: a list of (start, end). This is called once for
+        each request. So that the result cannot depend on what happens to be cached, `num_computed_tokens` is
+        always the prompt's length, and `num_external_tokens` the number of its tokens in spans.
         """
 
 
 class NoGaps(GapPolicy):
     def get_gaps(
-        self, request: Any, num_computed_tokens: int, num_external_tokens: int
+        self, request: RequestWithSpans, num_computed_tokens: int, num_external_tokens: int
     ) -> list[tuple[int, int]]:
         return []
 
@@ -39,7 +48,7 @@ class SpanAware(GapPolicy):
             raise ValueError(f"gap_length must be a whole number, 0 or more, not {gap_length!r}")
 
     def get_gaps(
-        self, request: Any, num_computed_tokens: int, num_external_tokens: int
+        self, request: RequestWithSpans, num_computed_tokens: int, num_external_tokens: int
     ) -> list[tuple[int, int]]:
         return [(start, min(start + self.gap_length, end)) for start, end in request.spans]
 
@@ -83,11 +92,11 @@ def create(name: str, cls: type[GapPolicy], config: Mapping[str, Any]) -> GapPol
     return cls(**config)
 
 
-def _checked(cls: Any) -> type[GapPolicy]:
+def _checked(cls: object) -> type[GapPolicy]:
     if not (inspect.isclass(cls) and issubclass(cls, GapPolicy)) or inspect.isabstract(cls):
         raise TypeError(f"{cls!r} is not a subclass of GapPolicy that defines get_gaps")
     return cls
 
 
-def _list(names: Mapping[str, Any]) -> str:
+def _list(names: Mapping[str, object]) -> str:
     return ", ".join(sorted(names))

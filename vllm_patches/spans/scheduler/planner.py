@@ -1,215 +1,199 @@
-"""Plans each step of the requests that have jobs, inside vLLM's own scheduling loop.
+"""Plans the steps of requests with plans, from inside vLLM's own scheduling loop.
 
-vLLM offers a request some tokens (`draft`), allocates its blocks (`allocate`), and may still preempt it
-before the step is final (`commit`). It sees only the tokens that are really computed, a source's included,
-so its budgets, priorities and preemption hold as they are.
+For each request vLLM calls, in this order:
+
+    propose    it offers the request some tokens, and we say how many it takes
+    allocated  it has found the blocks; a request of higher priority can still preempt this one
+    commit     the step is settled, for all requests at once
+
+vLLM is told only of tokens that are really computed, a source's included. So its budgets, priorities and
+preemption work as they do for any request.
 """
 
-import bisect
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Container
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from vllm_patches.spans.planning.plan import Skip
-from vllm_patches.spans.planning.step import Copy, Row, Step, Walk, walk
-from vllm_patches.spans.scheduler.admission import Job
-from vllm_patches.spans.scheduler.stats import Tally
-from vllm_patches.spans.store.sources import Source, Sources
+from vllm_patches.spans.planning.progress import Event, Phase, Progress
+from vllm_patches.spans.planning.proposal import Budget, Proposal, propose
+from vllm_patches.spans.planning.segments import SplicedSegment
+from vllm_patches.spans.planning.step import Copy, Row, Step
+from vllm_patches.spans.scheduler import leases
+from vllm_patches.spans.scheduler.interfaces import StepLimits
+from vllm_patches.spans.scheduler.request_state import RequestState
+from vllm_patches.spans.scheduler.stats import SpanCacheStats
+from vllm_patches.spans.store.pool import Pool
+from vllm_patches.spans.store.sources import Sources
+
+
+class Allocation(NamedTuple):
+    """What to ask of vLLM for a proposal.
+
+    num_new_tokens: slots past vLLM's count of computed tokens, for spliced tokens as well as computed ones.
+    reserved_blocks: must be left free, for sources.
+    may_start_without_full_room: the request may start although its generated tokens do not fit yet.
+    """
+
+    num_new_tokens: int
+    reserved_blocks: int
+    may_start_without_full_room: bool
 
 
 @dataclass
-class Draft:
-    """`seen` is how far vLLM takes the request to be. `work` says how far to compute each source."""
+class PendingStep:
+    """The step that vLLM is scheduling. All by request id, but `busy_sources`, which holds sources' keys."""
 
-    job: Job
-    seen: int
-    start: int
-    walk: Walk
-    work: dict[Source, int]
-    tokens: int
-    allocated: bool = False
-
-    @property
-    def extra_rows(self) -> int:
-        return max(len(self.walk.segments) + len(self.work) - 1, 0)
+    proposals: dict[str, Proposal] = field(default_factory=dict)
+    progress: dict[str, Progress] = field(default_factory=dict)
+    allocated: set[str] = field(default_factory=set)
+    busy_sources: set[bytes] = field(default_factory=set)
+    num_extra_rows: int = 0
+    num_tokens: int = 0
 
 
 class Planner:
-    def __init__(self, scheduler: Any, tally: Tally) -> None:
-        self._scheduler = scheduler
-        self._manager = scheduler.kv_cache_manager
-        self._groups = len(scheduler.kv_cache_config.kv_cache_groups)
-        self._tally = tally
-        self.sources = Sources(scheduler)
-        self.jobs: dict[str, Job] = {}
-        # The rest is about the step being planned.
-        self.drafts: dict[str, Draft] = {}
-        self._claimed: set[Source] = set()
-        self._extra_rows = 0
-        self._tokens_used = 0
+    """`max_context_tokens` bounds extra rows times the longest prompt, where attention's memory grows so."""
 
-    def draft(self, job: Job, seen: int, offered: int) -> int:
-        """How many tokens to compute for the job in this step. With 0 it waits."""
-        request, skips = job.request, job.skips
-        start = seen if job.rewind is None else min(seen, job.rewind)
-        first = bisect.bisect_right(skips, start, key=lambda skip: skip.end)
-        if first == len(skips) and job.rewind is None and not job.standing_in:
-            return offered
-        self._lease(job, first, start)
-        tokens = self._budget(request, seen, offered)
-        rows = max(self._free_rows() + _is_running(request), 1)
-        # Room for sources was promised beside the prompt, not beside a resumed request's output too.
-        limit = request.num_prompt_tokens if job.leases else request.num_tokens
-        own = walk(skips, first, start, limit, tokens, rows, lambda i: _is_ready(job, i))
-        used = sum(end - begin for begin, end in own.segments)
-        work: dict[Source, int] = {}
-        for source in job.leases.values():
-            if used == tokens or len(own.segments) + len(work) == rows:
-                break
-            if not source.ready and source not in self._claimed and source not in work:
-                work[source] = min(len(source.document.tokens), source.computed + tokens - used)
-                used += work[source] - source.computed
-        # vLLM schedules nothing for no tokens, so a step of copies alone carries one idle token.
-        draft = self.drafts[request.request_id] = Draft(
-            job, seen, start, own, work, used or int(own.end > start)
+    def __init__(
+        self,
+        states: dict[str, RequestState],
+        pool: Pool,
+        limits: StepLimits,
+        stats: SpanCacheStats,
+        max_context_tokens: int | None = None,
+    ) -> None:
+        self._pool, self._limits, self._stats = pool, limits, stats
+        self._max_context_tokens = max_context_tokens
+        self.sources = Sources(pool)
+        self.states = states
+        self.pending = PendingStep()
+
+    def propose(self, state: RequestState, num_computed_tokens: int, num_offered_tokens: int) -> int:
+        """How many tokens to compute for the request in this step. With 0 it waits."""
+        progress = Progress(state.phase, num_computed_tokens, state.request.num_tokens)
+        if not progress.needs_proposal(state.plan):
+            return num_offered_tokens
+        leases.lease_ahead(state, progress.position(state.plan), self.sources, self._pool)
+        budget = self._budget(state, progress, num_offered_tokens)
+        proposal = propose(state.plan, progress, budget, state.leases)
+        self.pending.proposals[state.request.request_id] = proposal
+        self.pending.progress[state.request.request_id] = progress
+        return proposal.num_tokens
+
+    def extra_rows_fill_the_batch(self) -> bool:
+        """If so, vLLM must not start another request, although it believes that there is a row for one."""
+        return 0 < self.pending.num_extra_rows >= self._limits.num_free_rows
+
+    def allocation(self, request_id: str) -> Allocation | None:
+        """None for a request that vLLM allocates for as usual."""
+        proposal = self.pending.proposals.get(request_id)
+        if proposal is None:
+            return None
+        state = self.states[request_id]
+        sources = {self.sources.leased[key] for key in proposal.source_ends}
+        is_starting = bool(state.leases) and not state.request.is_running
+        if is_starting:
+            # Started without room for its next source, it would only be preempted again.
+            sources.add(next(iter(state.leases.values())))
+        return Allocation(
+            max(proposal.walk.end - self.pending.progress[request_id].num_computed_tokens, 1),
+            sum(source.num_missing_blocks for source in sources),
+            is_starting and state.request.num_tokens > state.plan.num_prompt_tokens,
         )
-        return draft.tokens
 
-    def allocate(
-        self, allocate_slots: Callable[..., Any], request: Any, tokens: int, *args: Any, **kwargs: Any
-    ) -> Any:
-        if self._extra_rows and tokens and not _is_running(request) and self._free_rows() < 1:
-            return None
-        draft = self.drafts.get(request.request_id)
-        if draft is None:
-            blocks = allocate_slots(self._manager, request, tokens, *args, **kwargs)
-        else:
-            blocks = self._allocate_draft(allocate_slots, draft, **kwargs)
-        if blocks is not None:
-            self._tokens_used += tokens
-        return blocks
+    def allocated(self, request_id: str, num_tokens: int) -> None:
+        pending = self.pending
+        pending.num_tokens += num_tokens
+        if proposal := pending.proposals.get(request_id):
+            state = self.states[request_id]
+            state.on(Event.BLOCKS_ALLOCATED)
+            state.request.publish_blocks(proposal.walk.end)
+            for key in proposal.source_ends:
+                self.sources.allocate(self.sources.leased[key])
+            pending.allocated.add(request_id)
+            pending.busy_sources.update(proposal.source_ends)
+            pending.num_extra_rows += proposal.num_extra_rows
 
-    def commit(self, output: Any) -> None:
-        self._tokens_used = 0
-        if not self.drafts:
-            return
-        steps = {key: self._commit(draft) for key, draft in self.drafts.items() if draft.allocated}
-        for draft in self.drafts.values():
-            if not _is_running(draft.job.request):
-                # A waiting request pins nothing, or it could keep the running ones from their blocks.
-                self._release(draft.job)
-        self.drafts, self._claimed, self._extra_rows = {}, set(), 0
-        if steps:
-            output.span_steps = steps
+    def started(self, state: RequestState, prefix_hit: int) -> None:
+        """vLLM has moved the request from waiting to running in this step."""
+        self._stats.record_start(state, prefix_hit)
+        if state.phase is Phase.WAITING and state.request.request_id not in self.pending.proposals:
+            state.on(Event.SEGMENTS_PASSED)
 
-    def preempt(self, job: Job) -> None:
-        request = job.request
-        draft = self.drafts.pop(request.request_id, None)
-        if draft and draft.allocated:
-            self._claimed.difference_update(draft.work)
-            self._extra_rows -= draft.extra_rows
-        # A higher priority can take back a step whose blocks have been given their hashes already.
-        first = request.num_computed_tokens // self._scheduler.block_size
-        tables = self._manager.get_block_ids(request.request_id)
-        self._manager.evict_blocks({block for table in tables for block in table[first:]})
-        self._release(job)
-        job.standing_in = False
-        if not job.documents:
-            del self.jobs[request.request_id]
+    def commit(self, scheduled_ids: Container[str]) -> dict[str, Step]:
+        """What the workers have to do, by request id."""
+        pending, self.pending = self.pending, PendingStep()
+        for request_id, state in self.states.items():
+            is_planned = state.phase is Phase.ORDINARY or request_id in pending.allocated
+            if request_id in scheduled_ids and not is_planned:
+                raise RuntimeError(f"span_cache: request {request_id} was scheduled past our wrappers")
+        steps = {
+            request_id: self._commit(self.states[request_id], proposal)
+            for request_id, proposal in pending.proposals.items()
+            if request_id in pending.allocated
+        }
+        for state in map(self.states.__getitem__, pending.proposals):
+            if not state.request.is_running:
+                # Blocks held for a waiting request could keep the running ones from finishing.
+                leases.release(state, self.sources)
+        return steps
 
-    def finish(self, job: Job) -> None:
-        self._release(job)
-        del self.jobs[job.request.request_id]
+    def preempt(self, state: RequestState) -> None:
+        request, pending = state.request, self.pending
+        proposal = pending.proposals.pop(request.request_id, None)
+        if proposal and request.request_id in pending.allocated:
+            pending.allocated.remove(request.request_id)
+            pending.busy_sources.difference_update(proposal.source_ends)
+            pending.num_extra_rows -= proposal.num_extra_rows
+        # Blocks are published as they are allocated. If this step had some, they will now never be filled.
+        request.unpublish_blocks_from(request.num_computed_tokens // self._pool.block_size)
+        leases.release(state, self.sources)
+        state.on(Event.PREEMPTED)
+        if not state.plan.is_approximate:
+            # The connector is asked afresh when the request resumes.
+            self.finish(state)
 
-    def _lease(self, job: Job, first: int, start: int) -> None:
-        """Pin the next source, and the ones after it as far as the rest of the prompt would still fit."""
-        if not job.documents:
-            return
-        size, pool = self._scheduler.block_size, self._manager.block_pool
-        held = -(-start // size) if _is_running(job.request) else 0
-        needed = self._groups * (-(-job.request.num_prompt_tokens // size) - held)
-        mine = set(job.leases.values())
-        needed += sum(source.missing_blocks for source in mine)
-        for index in range(first + len(job.leases), len(job.skips)):
-            source = self.sources.lease(job.documents[job.skips[index].span])
-            needed += 0 if source in mine else source.missing_blocks
-            if job.leases and needed > pool.get_num_free_blocks():
-                self.sources.release(source)
-                return
-            mine.add(source)
-            job.leases[index] = source
+    def finish(self, state: RequestState) -> None:
+        leases.release(state, self.sources)
+        self._stats.forget(state.request.request_id)
+        del self.states[state.request.request_id]
 
-    def _release(self, job: Job, before: int | None = None) -> None:
-        """Let go of the sources of skips that end at or before a position, or of all."""
-        for index in list(job.leases):
-            if before is not None and job.skips[index].end > before:
-                return
-            self.sources.release(job.leases.pop(index))
+    def _budget(self, state: RequestState, progress: Progress, num_offered_tokens: int) -> Budget:
+        pending, num_tokens = self.pending, num_offered_tokens
+        if num_offered_tokens >= progress.num_tokens - progress.num_computed_tokens:
+            # vLLM offers no more than the request has left, but sources and holes come on top of that.
+            num_tokens = max(num_tokens, self._limits.num_tokens_for_one_request(pending.num_tokens))
+        num_rows = self._limits.num_free_rows + state.request.is_running
+        if self._max_context_tokens is not None:
+            longest = max(self._limits.longest_prefill, progress.num_tokens)
+            num_rows = min(num_rows, 1 + self._max_context_tokens // longest)
+        return Budget(num_tokens, max(num_rows - pending.num_extra_rows, 1), pending.busy_sources)
 
-    def _budget(self, request: Any, seen: int, offered: int) -> int:
-        """vLLM offers no more than the request has left, but sources and holes come on top of that."""
-        scheduler = self._scheduler
-        if offered < request.num_tokens - seen or scheduler.use_pp:
-            return offered
-        config = scheduler.scheduler_config
-        left = min(scheduler.max_num_scheduled_tokens, config.max_num_batched_tokens) - self._tokens_used
-        return max(offered, min(left, config.long_prefill_token_threshold or left))
-
-    def _free_rows(self) -> int:
-        scheduler = self._scheduler
-        taken = len(scheduler.running) + scheduler.num_waiting_for_streaming_input + self._extra_rows
-        return getattr(scheduler, "max_num_active_reqs", scheduler.max_num_running_reqs) - taken
-
-    def _allocate_draft(self, allocate_slots: Callable[..., Any], draft: Draft, **options: Any) -> Any:
-        request = draft.job.request
-        wanted = set(draft.work)
-        if not _is_running(request) and draft.job.leases:
-            # Admitted without room for its next source, it would only be preempted again.
-            wanted.add(next(iter(draft.job.leases.values())))
-            if request.num_output_tokens:
-                options["full_sequence_must_fit"] = False
-        options["reserved_blocks"] = options.get("reserved_blocks", 0) + sum(s.missing_blocks for s in wanted)
-        options["delay_cache_blocks"] = True
-        blocks = allocate_slots(self._manager, request, max(draft.walk.end - draft.seen, 1), **options)
-        if blocks is None:
-            return None
-        draft.job.rewind = None
-        self._manager.cache_blocks(request, draft.walk.end)
-        for source in draft.work:
-            self.sources.allocate(source)
-        self._claimed.update(draft.work)
-        self._extra_rows += draft.extra_rows
-        draft.allocated = True
-        return blocks
-
-    def _commit(self, draft: Draft) -> Step:
-        job, own = draft.job, draft.walk
-        request = job.request
-        rows = [Row(start, end) for start, end in own.segments]
-        for source, end in draft.work.items():
-            rows.append(
-                Row(source.computed, end, source.document.tokens[source.computed : end], source.block_ids())
-            )
-            self._tally.stored(job, source, end)
-            self.sources.publish(source, end, request)
+    def _commit(self, state: RequestState, proposal: Proposal) -> Step:
+        request, walk = state.request, proposal.walk
+        rows = [Row(start, end) for start, end in walk.runs]
+        for key, end in proposal.source_ends.items():
+            source = self.sources.leased[key]
+            start = source.num_computed_tokens
+            rows.append(Row(start, end, source.document.tokens[start:end], source.block_ids()))
+            self._stats.record_source_work(state, source, end)
+            self.sources.advance(source, end)
+        if not rows:
+            # The one token of a step that only copies. It writes to block 0, which vLLM never reads.
+            null_block = tuple([0] for _ in range(self._pool.num_groups))
+            rows.append(Row(0, 1, request.prompt_token_ids[:1], null_block))
         copies = []
-        for index in own.passed if job.documents else ():
-            skip, source = job.skips[index], job.leases[index]
-            start = max(skip.start, draft.start)
-            copies.append(Copy(start, skip.end, skip.offset + start - skip.start, source.block_ids()))
-            self._tally.spliced(job, Skip(start, skip.end, skip.span, copies[-1].offset))
-        final = bool(own.segments) and own.segments[-1][0] >= (job.skips[-1].end if job.skips else 0)
-        job.standing_in = not final
-        self._release(job, own.end)
-        # vLLM is about to add the scheduled tokens.
-        request.num_computed_tokens = own.end - draft.tokens
-        idle = Row(0, 1, request.prompt_token_ids[:1], tuple([0] for _ in range(self._groups)))
-        return Step(self._manager.get_block_ids(request.request_id), rows or [idle], copies, final)
-
-
-def _is_running(request: Any) -> bool:
-    return request.status.name == "RUNNING"
-
-
-def _is_ready(job: Job, index: int) -> bool:
-    return not job.documents or (index in job.leases and job.leases[index].ready)
+        for index in walk.passed:
+            if isinstance(segment := state.plan.segments[index], SplicedSegment):
+                start = max(segment.start, proposal.start)
+                offset = segment.offset + start - segment.start
+                copies.append(Copy(start, segment.end, offset, state.leases[index].block_ids()))
+                self._stats.record_copy(state, segment.span, copies[-1])
+        if proposal.is_last:
+            state.on(Event.SEGMENTS_PASSED)
+        leases.release(state, self.sources, up_to=walk.end)
+        # vLLM is about to add the scheduled tokens to its count, which must then be where the walk ended.
+        # A step that computes 0-55 and 123-155 and copies 55-123 schedules 87 tokens and ends at 155, so
+        # the count is set to 68. If it also computes 100 tokens of a source, the count is set to -32.
+        request.num_computed_tokens = walk.end - proposal.num_tokens
+        return Step(request.block_ids(), rows, copies, proposal.is_last)

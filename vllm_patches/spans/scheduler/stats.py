@@ -1,71 +1,75 @@
 """What the span cache has done, as counted in the engine: for `cached_tokens`, the metrics and the log."""
 
-from collections import Counter
-from typing import Any
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 
 from vllm_patches.core.log import logger
 from vllm_patches.spans import settings
-from vllm_patches.spans.planning import plan
-from vllm_patches.spans.planning.plan import Skip
-from vllm_patches.spans.scheduler.admission import Fallback, Job
+from vllm_patches.spans.fallbacks import FallbackReason
+from vllm_patches.spans.planning.intervals import clip, count_tokens
+from vllm_patches.spans.planning.step import Copy
+from vllm_patches.spans.scheduler.request_state import RequestState
 from vllm_patches.spans.store.sources import Source
 
 
-class Tally:
+@dataclass
+class _RequestStats:
+    """`missed` has the key of each source that the request had to compute, and how much of it was stored."""
+
+    missed: dict[bytes, int] = field(default_factory=dict)
+    counted_spans: set[int] = field(default_factory=set)
+
+
+class SpanCacheStats:
     """`counts` holds what the front end has not been told yet. A fallback's key is "fallbacks:<reason>"."""
 
-    def __init__(self, already_said: str = "") -> None:
+    def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
-        self._said = {already_said}
+        self.logged_reasons: set[FallbackReason] = set()
+        self._requests: defaultdict[str, _RequestStats] = defaultdict(_RequestStats)
         self._debug = settings.DEBUG.read()
 
-    def fell_back(self, request: Any, fallback: Fallback) -> None:
-        reason, cause = str(fallback), fallback.__cause__
-        self.counts[f"fallbacks:{reason}"] += 1
-        if self._debug or reason not in self._said:
-            self._said.add(reason)
+    def record_fallback(
+        self, request_id: str, reason: FallbackReason, cause: BaseException | None = None
+    ) -> None:
+        self.counts[f"fallbacks:{reason.label}"] += 1
+        if self._debug or reason not in self.logged_reasons:
+            self.logged_reasons.add(reason)
             detail = f" ({type(cause).__name__}: {cause})" if cause else ""
             later = "" if self._debug else "; later ones are only counted"
             logger.warning(
-                "span_cache: request %s runs exactly: %s%s%s", request.request_id, reason, detail, later
+                "span_cache: request %s runs exactly: %s%s%s", request_id, reason.label, detail, later
             )
 
-    def admitted(self, job: Job, computed: int) -> None:
-        request = job.request
-        if self._debug and job.documents:
-            layout = plan.describe(job.skips, computed, request.num_prompt_tokens)
-            logger.info("span_cache: request %s: %s", request.request_id, layout)
-        if request.num_preemptions:
+    def record_start(self, state: RequestState, prefix_hit: int) -> None:
+        """The request has been scheduled for the first time, or again after a preemption."""
+        request, plan = state.request, state.plan
+        if self._debug and plan.is_approximate:
+            logger.info("span_cache: request %s: %s", request.request_id, plan.describe(prefix_hit))
+        if request.was_preempted:
             return
-        if job.documents:
-            in_spans = sum(end - max(start, computed) for start, end in request.spans if end > computed)
-            spliced = sum(skip.end - max(skip.start, computed) for skip in job.skips if skip.end > computed)
-            self.counts["recomputed_tokens"] += in_spans - spliced
-        else:
-            in_holes = sum(end - start for start, end in job.holes)
-            self.counts["recomputed_tokens"] += in_holes
-            _add_cached(request, external=-in_holes)
+        in_spans = count_tokens(clip(plan.spans, prefix_hit, plan.num_prompt_tokens))
+        in_gaps = in_spans - count_tokens(plan.spliced_after(prefix_hit))
+        in_holes = count_tokens(plan.holes)
+        self.counts["recomputed_tokens"] += in_gaps + in_holes
+        if in_holes:
+            request.count_cached_tokens(holes=in_holes)
 
-    def stored(self, job: Job, source: Source, end: int) -> None:
-        job.stored.setdefault(source.document.key, source.computed)
-        self.counts["stored_tokens"] += end - source.computed
+    def record_source_work(self, state: RequestState, source: Source, end: int) -> None:
+        missed = self._requests[state.request.request_id].missed
+        missed.setdefault(source.document.key, source.num_computed_tokens)
+        self.counts["stored_tokens"] += end - source.num_computed_tokens
 
-    def spliced(self, job: Job, skip: Skip) -> None:
-        document = job.documents[skip.span]
-        stored = job.stored.get(document.key, len(document.tokens))
-        if skip.span not in job.counted:
-            job.counted.add(skip.span)
-            self.counts["misses" if document.key in job.stored else "hits"] += 1
-        if not job.request.num_preemptions:
-            reused = max(min(skip.end - skip.start, stored - skip.offset), 0)
+    def record_copy(self, state: RequestState, span: int, copy: Copy) -> None:
+        own, document = self._requests[state.request.request_id], state.plan.documents[span]
+        if span not in own.counted_spans:
+            own.counted_spans.add(span)
+            self.counts["misses" if document.key in own.missed else "hits"] += 1
+        if not state.request.was_preempted:
+            stored_before = own.missed.get(document.key, len(document.tokens))
+            reused = max(min(copy.end - copy.start, stored_before - copy.offset), 0)
             self.counts["reused_tokens"] += reused
-            _add_cached(job.request, local=reused)
+            state.request.count_cached_tokens(spliced=reused)
 
-
-def _add_cached(request: Any, local: int = 0, external: int = 0) -> None:
-    if stats := request.prefill_stats:
-        stats.set(
-            stats.num_prompt_tokens,
-            stats.num_local_cached_tokens + local,
-            max(stats.num_external_cached_tokens + external, 0),
-        )
+    def forget(self, request_id: str) -> None:
+        self._requests.pop(request_id, None)

@@ -1,6 +1,6 @@
 """KV connectors: keeping approximate requests from them, and filling the holes in what they load.
 
-A connector may key KV on a prompt's tokens alone, so it never hears of a request that has spliced KV.
+A connector may key KV on a prompt's tokens alone, so it must never hear of a request that has spliced KV.
 """
 
 import functools
@@ -8,12 +8,18 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from vllm_patches.core.log import logger
-from vllm_patches.spans.planning import plan
-from vllm_patches.spans.scheduler.admission import Job
+from vllm_patches.spans.planning import intervals
+from vllm_patches.spans.planning.progress import Phase
+from vllm_patches.spans.scheduler import loads
+from vllm_patches.spans.vllm_hooks import support
+from vllm_patches.spans.vllm_hooks.adapters import RequestAdapter
+from vllm_patches.spans.vllm_hooks.engine import SpanCache, span_cache_of, state_of
+from vllm_patches.spans.vllm_hooks.interfaces import Request, Scheduler, SchedulerOutput
 from vllm_patches.spans.vllm_hooks.outputs import without
 
 Original = Callable[..., Any]
 
+# The connector's methods that take a request, and what each answers for one that is kept from it.
 _ANSWERS_FOR_HIDDEN = {
     "on_new_request": None,
     "may_load_async": False,
@@ -22,122 +28,123 @@ _ANSWERS_FOR_HIDDEN = {
 }
 
 
-def attach(scheduler: Any, jobs: dict[str, Job], can_fill_holes: bool) -> None:
-    """On the instance, because every connector has a class of its own."""
-    connector = scheduler.connector
+def attach(cache: SpanCache) -> None:
+    """On the object, because every connector has a class of its own."""
+    connector = cache.scheduler.connector
     if hasattr(connector, "get_computed_token_gaps"):
-        managers = scheduler.kv_cache_manager.coordinator.single_type_managers
-        # With a sliding window, vLLM allocates no blocks for the early holes.
-        can_fill_holes &= all(type(manager).__name__ == "FullAttentionManager" for manager in managers)
-        connector.get_num_new_matched_tokens = functools.partial(
-            _match, connector.get_num_new_matched_tokens, scheduler, jobs, can_fill_holes
-        )
+        match = functools.partial(_match_with_holes, connector.get_num_new_matched_tokens, cache)
+        connector.get_num_new_matched_tokens = match
     for name, answer in _ANSWERS_FOR_HIDDEN.items():
         if hasattr(connector, name):
             setattr(
-                connector, name, functools.partial(_unless_hidden, getattr(connector, name), jobs, answer)
+                connector, name, functools.partial(_unless_hidden, getattr(connector, name), cache, answer)
             )
+            cache.watch.add_own(connector, name)
 
 
 def _unless_hidden(
-    original: Original, jobs: dict[str, Job], answer: Any, request: Any, *args: Any, **kwargs: Any
+    original: Original, cache: SpanCache, answer: object, request: Request, *args: Any, **kwargs: Any
 ) -> Any:
-    job = jobs.get(request.request_id)
-    return answer if job and job.documents else original(request, *args, **kwargs)
+    state = cache.states.get(request.request_id)
+    return answer if state and state.plan.is_approximate else original(request, *args, **kwargs)
 
 
-def _match(
-    original: Original,
-    scheduler: Any,
-    jobs: dict[str, Job],
-    can_fill: bool,
-    request: Any,
-    num_computed_tokens: int,
+def _match_with_holes(
+    original: Original, cache: SpanCache, request: Request, num_computed_tokens: int
 ) -> tuple[int | None, bool]:
-    jobs.pop(request.request_id, None)
-    matched, is_async = original(request, num_computed_tokens)
-    params = request.sampling_params
-    if not matched or getattr(request, "skip_reading_external_kv", False):
-        return matched, is_async
-    loaded = num_computed_tokens + matched
+    # A request that was matched before, and then had to wait, is matched afresh.
+    cache.states.pop(request.request_id, None)
+    num_matched, is_async = original(request, num_computed_tokens)
+    if not num_matched or getattr(request, "skip_reading_external_kv", False):
+        return num_matched, is_async
+    scheduler, load_end = cache.scheduler, num_computed_tokens + num_matched
     try:
-        gaps = plan.intervals(scheduler.connector.get_computed_token_gaps(request) or [], request.num_tokens)
+        gaps = intervals.checked(
+            scheduler.connector.get_computed_token_gaps(request) or [], request.num_tokens
+        )
     except Exception as error:
         logger.warning("span_cache: nothing is loaded, since get_computed_token_gaps failed: %r", error)
         return 0, False
-    holes = [
-        (max(a, num_computed_tokens), min(b, loaded))
-        for a, b in gaps
-        if a < loaded and b > num_computed_tokens
-    ]
-    if not holes:
-        return matched, is_async
-    first = holes[0][0]
-    text_only = params and not request.mm_features and request.prompt_embeds is None and not request.resumable
-    if not (can_fill and text_only and params.prompt_logprobs is None):
-        matched = max(first - first % scheduler.block_size - num_computed_tokens, 0)
-        return matched, is_async and matched > 0
-    job = jobs[request.request_id] = Job(request, [], holes=holes, rewind=first)
-    _loaded_up_to(job, loaded)
-    return matched, is_async
+    holes = intervals.clip(gaps, num_computed_tokens, load_end)
+    if holes and not _can_fill_holes(cache, request):
+        first_hole = holes[0][0]
+        num_matched = max(first_hole - first_hole % scheduler.block_size - num_computed_tokens, 0)
+        return num_matched, is_async and num_matched > 0
+    if holes:
+        cache.states[request.request_id] = loads.matched(RequestAdapter(request, scheduler), holes, load_end)
+    return num_matched, is_async
 
 
-def _loaded_up_to(job: Job, loaded: int) -> None:
-    job.loaded = loaded
-    end = min(loaded, job.request.num_tokens - 1)
-    job.skips = [plan.Skip(*kept) for kept in plan.subtract(job.holes[0][0], end, job.holes)]
+def _can_fill_holes(cache: SpanCache, request: Request) -> bool:
+    params = request.sampling_params
+    is_plain_text = not request.mm_features and request.prompt_embeds is None and not request.resumable
+    return (
+        not cache.obstacle
+        # With a sliding window, vLLM allocates no blocks for the early holes.
+        and support.cache_kinds(cache.scheduler) == {"FullAttentionManager"}
+        and is_plain_text
+        and params is not None
+        and params.prompt_logprobs is None
+    )
 
 
-def _jobs(scheduler: Any) -> dict[str, Job]:
-    cache = getattr(scheduler, "span_cache", None)
-    return cache.planner.jobs if cache else {}
-
-
-def build_meta(original: Original, self: Any, connector: Any, scheduler_output: Any) -> Any:
-    jobs = _jobs(self)
-    if not jobs:
+def build_meta(
+    original: Original, self: Scheduler, connector: object, scheduler_output: SchedulerOutput
+) -> Any:
+    cache = span_cache_of(self)
+    if not (cache and cache.states):
         return original(self, connector, scheduler_output)
-    hidden = {key for key, job in jobs.items() if job.documents}
+    hidden = {request_id for request_id, state in cache.states.items() if state.plan.is_approximate}
     view = without(scheduler_output, hidden)
     view.preempted_req_ids = (view.preempted_req_ids or set()) - hidden
-    for key, draft in self.span_cache.planner.drafts.items():
-        if key in view.num_scheduled_tokens:
-            # Connectors save up to the computed tokens plus the scheduled ones, so holes must not be added.
-            view.num_scheduled_tokens[key] = max(draft.walk.end - draft.seen, 0)
+    pending = cache.planner.pending
+    for request_id in pending.proposals.keys() & view.num_scheduled_tokens.keys():
+        # A connector saves up to the computed plus the scheduled tokens. With 208 loaded, 24 in holes and 4
+        # new ones, 28 are scheduled, but the prompt ends at 212. So it is shown only the 4.
+        end = pending.proposals[request_id].walk.end
+        view.num_scheduled_tokens[request_id] = max(end - pending.progress[request_id].num_computed_tokens, 0)
     view.total_num_scheduled_tokens = sum(view.num_scheduled_tokens.values())
     return original(self, connector, view)
 
 
-def request_finished(original: Original, self: Any, request: Any) -> Any:
-    job = _jobs(self).get(request.request_id)
-    return (False, None) if job and job.documents else original(self, request)
+def request_finished(original: Original, self: Scheduler, request: Request) -> Any:
+    state = state_of(self, request)
+    return (False, None) if state and state.plan.is_approximate else original(self, request)
 
 
-def loading_ended(original: Original, self: Any, request: Any) -> Any:
-    """After an asynchronous load, which may have failed part of the way."""
+def loading_ended(original: Original, self: Scheduler, request: Request) -> Any:
     result = original(self, request)
-    if job := _jobs(self).get(request.request_id):
-        _loaded_up_to(job, min(job.loaded, request.num_computed_tokens))
+    if state := state_of(self, request):
+        loads.arrived(state)
     return result
 
 
 def find_failed_loads(
     original: Original,
-    self: Any,
-    requests: Iterable[Any],
+    self: Scheduler,
+    requests: Iterable[Request],
     invalid_block_ids: set[int],
     num_scheduled_tokens: dict[str, int],
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """vLLM takes a load to end where the step's tokens began, which holes make untrue."""
+    """vLLM looks for failed blocks below a request's computed tokens less those of the step.
+
+    With 208 loaded and 28 scheduled it would look below 212 - 28 = 184, and miss the end of the load.
+    """
+    cache = span_cache_of(self)
+    if cache is None:
+        return original(self, requests, invalid_block_ids, num_scheduled_tokens, *args, **kwargs)
+    running = {
+        key: state for key, state in cache.states.items() if state.phase in (Phase.PREFILLING, Phase.ORDINARY)
+    }
     scheduled = dict(num_scheduled_tokens)
-    filling = {key: job for key, job in _jobs(self).items() if job.holes and job.rewind is None}
-    for key, job in filling.items():
-        scheduled[key] = min(scheduled.get(key, 0), job.request.num_computed_tokens - job.loaded)
+    for key, state in running.items():
+        if state.plan.holes:
+            scheduled[key] = min(
+                scheduled.get(key, 0), state.request.num_computed_tokens - state.plan.load_end
+            )
     result = original(self, requests, invalid_block_ids, scheduled, *args, **kwargs)
-    for key in result[0] & filling.keys():
-        job = filling[key]
-        job.request.num_computed_tokens = min(job.request.num_computed_tokens, job.holes[0][0])
-        job.skips, job.loaded, job.standing_in = [], 0, True
+    for key in result[0] & running.keys():
+        loads.failed(running[key], cache.planner.sources)
     return result

@@ -1,71 +1,169 @@
-"""The engine's start: decide whether this model can be spliced, and say so."""
+"""The engine's start: decide whether this model can be spliced, and say so.
 
-from collections.abc import Callable
+An engine in a process of its own loads plugins from inside `EngineCore.__init__`, so a wrapper on that method
+would miss the only call. These wrap two methods that it calls later: one shows us the engine, and the other
+comes once the scheduler is built.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
-from vllm_patches.core import settings
 from vllm_patches.core.log import logger
+from vllm_patches.core.notes import note
 from vllm_patches.core.registry import registry
+from vllm_patches.core.watch import WrapperWatch
+from vllm_patches.spans.fallbacks import FallbackReason
 from vllm_patches.spans.planning.anchor import anchor_tokens
-from vllm_patches.spans.vllm_hooks import arguments, scheduler, support
+from vllm_patches.spans.planning.policies import GapPolicy
+from vllm_patches.spans.scheduler.admission import Admission
+from vllm_patches.spans.scheduler.planner import Planner
+from vllm_patches.spans.vllm_hooks import arguments, connector, effect, interfaces, support, targets, worker
+from vllm_patches.spans.vllm_hooks.adapters import LimitsAdapter, PoolAdapter
+from vllm_patches.spans.vllm_hooks.engine import SpanCache, span_cache_of
 from vllm_patches.spans.vllm_hooks.support import Obstacle
 
-_starting: list[Any] = []
+Original = Callable[..., Any]
+
+_starting_engines: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def initialize_kv_caches(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def initialize_kv_caches(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+    from vllm.v1.core.sched.scheduler import Scheduler
+
     result = original(self, *args, **kwargs)
-    _starting[:] = [self]
+    registry.set_without_effect(effect.PATCH_NAME, None)
+    scheduler_class = self.vllm_config.scheduler_config.get_scheduler_cls()
+    if issubclass(scheduler_class, Scheduler):
+        _starting_engines.add(self)
+    else:
+        problem = f"its scheduler, {scheduler_class.__name__}, does not extend vLLM's"
+        _report(self, Obstacle(FallbackReason.CONFIGURATION, problem))
     return result
 
 
-def get_kv_connector(original: Callable[..., Any], self: Any) -> Any:
-    if _starting:
-        _start(_starting.pop())
+def get_kv_connector(original: Original, self: interfaces.Scheduler) -> Any:
+    if span_cache_of(self) is None:
+        engine = next((one for one in _starting_engines if getattr(one, "scheduler", None) is self), None)
+        if engine is None:
+            attach_after_missed_start(self, "EngineCore._initialize_kv_caches")
+        else:
+            _starting_engines.discard(engine)
+            _start(engine, self)
     return original(self)
 
 
-def _start(self: Any) -> None:
-    from vllm.v1.core.sched.scheduler import Scheduler
+def attach_after_missed_start(scheduler: interfaces.Scheduler, method: str) -> SpanCache:
+    """So that requests with spans are at least counted."""
+    cache = _attach_unready(scheduler)
+    cache.lost_wrapper = cache.watch.check() or f"the engine started without calling the patched {method}"
+    cache.step_aside(FallbackReason.WRAPPER_LOST)
+    effect.report_none(cache.lost_wrapper)
+    effect.stop_if_strict(cache.lost_wrapper)
+    return cache
 
-    config = self.vllm_config
-    if not isinstance(self.scheduler, Scheduler):
-        _run_exactly(self, f"its scheduler, {type(self.scheduler).__name__}, does not extend vLLM's")
-        return
-    obstacle = next(chain(support.in_config(config), support.in_scheduler(self.scheduler)), None)
-    obstacle = obstacle or _self_check(self)
+
+def attach(
+    scheduler: interfaces.Scheduler,
+    policy: GapPolicy,
+    anchor: Sequence[int],
+    max_context_tokens: int | None = None,
+) -> SpanCache:
+    """Make a scheduler splice, whatever its model and workers can do."""
+    cache = span_cache_of(scheduler) or _attach_unready(scheduler)
+    pool, vocab_size = PoolAdapter(scheduler), scheduler.vllm_config.model_config.get_vocab_size()
+    cache.admission = Admission(pool, policy, anchor, scheduler.max_model_len, vocab_size)
+    cache.planner = Planner(cache.states, pool, LimitsAdapter(scheduler), cache.stats, max_context_tokens)
+    cache.has_connector = scheduler.connector is not None
+    vars(scheduler.kv_cache_manager)["span_cache"] = cache
+    return cache
+
+
+def _attach_unready(scheduler: interfaces.Scheduler, engine: object = None) -> SpanCache:
+    objects = [engine, scheduler, getattr(scheduler, "kv_cache_manager", None)]
+    cache = SpanCache(scheduler, WrapperWatch(effect.PATCH_NAME, targets.ENGINE, objects))
+    vars(scheduler)["span_cache"] = cache
+    if getattr(scheduler, "connector", None) is not None:
+        connector.attach(cache)
+    return cache
+
+
+def _start(engine: Any, scheduler: interfaces.Scheduler) -> None:
+    cache, config = _attach_unready(scheduler, engine), engine.vllm_config
+    obstacle = _find_obstacle(cache)
+    reports = [] if obstacle else _run_self_check(engine)
+    obstacle = obstacle or _obstacle_in(reports)
     if obstacle:
-        _run_exactly(self, obstacle.reason)
-        scheduler.attach(self.scheduler, arguments.gap_policy(config), [], obstacle.label)
-    else:
-        scheduler.attach(self.scheduler, arguments.gap_policy(config), _anchor(config.model_config))
+        cache.step_aside(obstacle.reason)
+        if obstacle.reason is FallbackReason.WRAPPER_LOST:
+            cache.lost_wrapper = obstacle.explanation
+        _report(engine, obstacle)
+        return
+    limits = [report.max_context_tokens for report in reports if report.max_context_tokens is not None]
+    attach(scheduler, arguments.gap_policy(config), _anchor(config.model_config), min(limits, default=None))
+    cache.lost_in_workers = functools.partial(_lost_in_workers, engine.model_executor)
+    _announce(config, reports)
 
 
-def _self_check(engine: Any) -> Obstacle | None:
+def _find_obstacle(cache: SpanCache) -> Obstacle | None:
+    (record,) = (record for record in registry.status() if record.name == effect.PATCH_NAME)
+    if problem := cache.watch.check() or (record.reason if record.state == "failed" else ""):
+        return Obstacle(FallbackReason.WRAPPER_LOST, problem)
+    if missing := support.missing_attributes(cache.scheduler):
+        return Obstacle(FallbackReason.INCOMPATIBLE_VLLM, f"this vLLM has no {', '.join(missing)}")
+    in_scheduler = list(support.in_scheduler(cache.scheduler))
+    # Recurrent layers also turn other things off, so they are named first.
+    recurrent = [one for one in in_scheduler if one.reason is FallbackReason.MAMBA]
+    return next(chain(recurrent, support.in_config(cache.scheduler.vllm_config), in_scheduler), None)
+
+
+def _run_self_check(engine: Any) -> list[Any]:
     from vllm_patches.spans.vllm_hooks.worker_start import prepare
 
-    reports = engine.model_executor.collective_rpc(prepare, args=(engine.scheduler.block_size,))
-    if failure := next((report.failure for report in reports if report.failure), None):
-        return Obstacle("self_check", f"it failed the self-check: {failure}")
+    return engine.model_executor.collective_rpc(prepare, args=(engine.scheduler.block_size,))
+
+
+def _obstacle_in(reports: Sequence[Any]) -> Obstacle | None:
+    for report in reports:
+        if report.lost_wrapper:
+            return Obstacle(FallbackReason.WRAPPER_LOST, report.lost_wrapper)
+    for report in reports:
+        if report.failure:
+            return Obstacle(FallbackReason.SELF_CHECK, f"it failed the self-check: {report.failure}")
+    return None
+
+
+def _lost_in_workers(executor: Any) -> str:
+    return next(filter(None, executor.collective_rpc(worker.lost_wrapper_in)), "")
+
+
+def _announce(config: Any, reports: Sequence[Any]) -> None:
     for failure in {report.kernel_failure for report in reports} - {""}:
         logger.warning("span_cache: using the torch splice, since the Triton kernel failed: %s", failure)
     methods = " and ".join(sorted({report.method for report in reports} - {""}))
     text = f"self-check passed (error {max(report.error for report in reports):.0e}), splicing with {methods}"
-    if engine.vllm_config.model_config.hf_config.model_type == "gpt_oss":
+    if config.model_config.hf_config.model_type == "gpt_oss":
         text += "; the server renders this model's chats without a template, so mark spans with span_starts"
-    registry.note("span_cache", "engine", text)
+    note(effect.PATCH_NAME, "engine", text)
     logger.info("span_cache: %s", text)
-    return None
 
 
-def _run_exactly(engine: Any, reason: str) -> None:
-    text = f"no span is reused with {engine.vllm_config.model_config.model}, since {reason}"
-    registry.note("span_cache", "engine", text)
-    if settings.STRICT.read():
+def _report(engine: Any, obstacle: Obstacle) -> None:
+    if obstacle.reason is FallbackReason.WRAPPER_LOST:
+        problem = obstacle.explanation
+        effect.report_none(problem)
+    else:
+        problem = (
+            f"no span is reused with {engine.vllm_config.model_config.model}, since {obstacle.explanation}"
+        )
+        effect.report_none(problem, "unsupported")
+    try:
+        effect.stop_if_strict(problem)
+    except RuntimeError:
         engine.model_executor.shutdown()
-        raise RuntimeError(f"{settings.STRICT.name} is on, and span_cache has no effect: {text}")
-    logger.warning("span_cache: %s. Requests with spans get exact output.", text)
+        raise
 
 
 def _anchor(model_config: Any) -> list[int]:

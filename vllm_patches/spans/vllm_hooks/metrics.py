@@ -1,31 +1,34 @@
-"""Carrying the engine's counts to the front end, for `/metrics` and the periodic log line."""
+"""The span cache's counters, in `/metrics` and in the periodic log line."""
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from vllm_patches.core.log import logger
+from vllm_patches.spans.fallbacks import FallbackReason
 
 Original = Callable[..., Any]
 
-# SchedulerStats has no room for new fields. The counts ride in a free-form one, and are taken out again.
-_KEY = "vllm_patches.span_cache"
-_COUNTERS = {
+COUNTERS = {
     "hits": "Spans spliced from a source that was already stored.",
     "misses": "Spans whose source the request had to compute.",
     "reused_tokens": "Span tokens spliced from what was already stored.",
     "recomputed_tokens": "Tokens recomputed in place: gaps, and holes in what a KV connector loaded.",
     "stored_tokens": "Tokens computed for sources.",
 }
+COUNTERS_BY_REASON = {
+    "fallbacks": "Requests with spans that were computed exactly.",
+    "ignored_markers": "Markers that had no effect.",
+}
+
+# Counts by "<name>" or "<name>:<reason>". They wait here until vLLM records its own statistics, which it does
+# after each batch of outputs, and which tells us the engine that they came from.
+unreported: Counter[str] = Counter()
 
 
-def send(counts: Counter[str], engine_outputs: Iterable[Any]) -> None:
-    for outputs in engine_outputs:
-        # Some releases drop the statistics of a step without output.
-        if (stats := outputs.scheduler_stats) is not None and outputs.outputs:
-            stats.kv_connector_stats = {**(stats.kv_connector_stats or {}), _KEY: dict(counts)}
-            counts.clear()
+def count_fallback(reason: FallbackReason) -> None:
+    unreported[f"fallbacks:{reason.label}"] += 1
 
 
 class Metrics:
@@ -35,32 +38,31 @@ class Metrics:
         from prometheus_client import REGISTRY
         from prometheus_client import Counter as PrometheusCounter
 
-        # vLLM's own logger clears an earlier engine's metrics away, but one that replaces it need not.
+        # vLLM's own logger unregisters an earlier engine's metrics, but a custom logger need not.
         for old in Metrics._latest._counters.values() if Metrics._latest else ():
             with contextlib.suppress(KeyError):
                 REGISTRY.unregister(old)
         Metrics._latest = self
         labels = ["model_name", "engine"]
         self._model_name = model_name
-        self._counters: dict[str, Any] = {
+        self._counters: dict[str, PrometheusCounter] = {
             name: PrometheusCounter(f"vllm:span_cache_{name}", text, labels)
-            for name, text in _COUNTERS.items()
+            for name, text in COUNTERS.items()
         }
         for engine in engines:
             for counter in self._counters.values():
                 counter.labels(model_name, engine)
-        self._counters["fallbacks"] = PrometheusCounter(
-            "vllm:span_cache_fallbacks",
-            "Requests with spans that were computed exactly.",
-            [*labels, "reason"],
-        )
+        for name, text in COUNTERS_BY_REASON.items():
+            self._counters[name] = PrometheusCounter(f"vllm:span_cache_{name}", text, [*labels, "reason"])
         self._since_logged: Counter[str] = Counter()
 
-    def add(self, counts: dict[str, int], engine: int) -> None:
+    def add(self, counts: Mapping[str, int], engine: int) -> None:
         self._since_logged.update(counts)
         for key, count in counts.items():
             name, *reason = key.split(":")
-            self._counters[name].labels(self._model_name, engine, *reason).inc(count)
+            # An engine may run a later release of this package, with more counters.
+            if name in self._counters:
+                self._counters[name].labels(self._model_name, engine, *reason).inc(count)
 
     def log(self) -> None:
         if counts := sorted((+self._since_logged).items()):
@@ -72,22 +74,21 @@ def create(original: Original, self: Any, vllm_config: Any, *args: Any, **kwargs
     # vLLM's own logger first: it unregisters the "vllm:" metrics of earlier engines.
     original(self, vllm_config, *args, **kwargs)
     self.span_metrics = Metrics(vllm_config.model_config.served_model_name, self.engine_indexes)
+    unreported.clear()
 
 
 def record(
     original: Original,
     self: Any,
-    scheduler_stats: Any,
-    iteration_stats: Any,
-    mm_cache_stats: Any = None,
+    scheduler_stats: object,
+    iteration_stats: object,
+    mm_cache_stats: object = None,
     engine_idx: int | None = None,
     **kwargs: Any,
 ) -> Any:
-    if scheduler_stats is not None and _KEY in (scheduler_stats.kv_connector_stats or ()):
-        counts = scheduler_stats.kv_connector_stats.pop(_KEY)
-        scheduler_stats.kv_connector_stats = scheduler_stats.kv_connector_stats or None
-        if hasattr(self, "span_metrics"):
-            self.span_metrics.add(counts, engine_idx or 0)
+    if unreported and hasattr(self, "span_metrics"):
+        # One at a time, since a renderer's thread may be adding to them.
+        self.span_metrics.add({key: unreported.pop(key) for key in list(unreported)}, engine_idx or 0)
     return original(self, scheduler_stats, iteration_stats, mm_cache_stats, engine_idx, **kwargs)
 
 

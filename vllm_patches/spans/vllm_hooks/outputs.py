@@ -1,21 +1,28 @@
-"""Variations on what the scheduler sends, for workers and connectors. The original is never changed."""
+"""Objects of vLLM's types that the span cache makes itself. What vLLM has made is never changed."""
 
 import copy
 import dataclasses
 import functools
 from collections.abc import Container
-from typing import Any
+
+from vllm_patches.spans.vllm_hooks import interfaces
 
 
 @functools.cache
-def prefill_only() -> Any:
+def prefill_only() -> interfaces.SamplingParams:
     """The cheapest sampling parameters, for rows whose sample nobody reads."""
     from vllm.sampling_params import SamplingParams
 
     return SamplingParams(temperature=0, max_tokens=1)
 
 
-def without(output: Any, ids: Container[str]) -> Any:
+def unqueued_request(request_id: str, token_ids: list[int]) -> interfaces.Request:
+    from vllm.v1.request import Request
+
+    return Request(request_id, token_ids, prefill_only(), None)
+
+
+def without(output: interfaces.SchedulerOutput, ids: Container[str]) -> interfaces.SchedulerOutput:
     """A copy of a SchedulerOutput in which these requests are not scheduled."""
     cached = output.scheduled_cached_reqs
     keep = [index for index, request_id in enumerate(cached.req_ids) if request_id not in ids]

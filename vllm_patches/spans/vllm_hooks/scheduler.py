@@ -1,108 +1,103 @@
 """Wrappers around vLLM's scheduler and KV cache manager. They only translate; the planner decides."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
-from vllm_patches.spans.planning.policies import GapPolicy
-from vllm_patches.spans.prompt import markers
-from vllm_patches.spans.scheduler.admission import Fallback, Intake, Job
-from vllm_patches.spans.scheduler.planner import Planner
-from vllm_patches.spans.scheduler.stats import Tally
-from vllm_patches.spans.vllm_hooks import connector, metrics
+from vllm_patches.spans.scheduler import loads
+from vllm_patches.spans.vllm_hooks import effect, engine_start, headers
+from vllm_patches.spans.vllm_hooks.adapters import is_running
+from vllm_patches.spans.vllm_hooks.engine import has_markers, span_cache_of, state_of
+from vllm_patches.spans.vllm_hooks.interfaces import KVCacheManager, Request, Scheduler, SchedulerOutput
 
 Original = Callable[..., Any]
 
 
-@dataclass(frozen=True)
-class SpanCache:
-    intake: Intake
-    planner: Planner
-    tally: Tally
-    has_connector: bool
-
-
-def attach(scheduler: Any, policy: GapPolicy, anchor: Sequence[int], obstacle: str = "") -> None:
-    tally = Tally(already_said=obstacle)
-    planner = Planner(scheduler, tally)
-    cache = SpanCache(
-        Intake(scheduler, policy, anchor, obstacle), planner, tally, scheduler.connector is not None
-    )
-    scheduler.span_cache = scheduler.kv_cache_manager.span_cache = cache
-    if scheduler.connector is not None:
-        connector.attach(scheduler, planner.jobs, can_fill_holes=not obstacle)
-
-
-def _job(owner: Any, request: Any) -> Job | None:
-    cache = getattr(owner, "span_cache", None)
-    return cache.planner.jobs.get(request.request_id) if cache else None
-
-
-def add_request(original: Original, self: Any, request: Any) -> Any:
-    cache = getattr(self, "span_cache", None)
-    keys = request.sampling_params and request.sampling_params.extra_args
-    if cache and keys and not markers.KEYS.isdisjoint(keys) and request.request_id not in self.requests:
-        try:
-            if job := cache.intake.admit(request):
-                cache.planner.jobs[request.request_id] = job
-        except Fallback as fallback:
-            cache.tally.fell_back(request, fallback)
+def add_request(original: Original, self: Scheduler, request: Request) -> Any:
+    cache = span_cache_of(self)
+    if cache is None and has_markers(request):
+        cache = engine_start.attach_after_missed_start(self, "Scheduler.get_kv_connector")
+    if cache:
+        cache.add_request(request)
     return original(self, request)
 
 
+def schedule(original: Original, self: Scheduler, *args: Any, **kwargs: Any) -> Any:
+    if cache := span_cache_of(self):
+        cache.check_wrappers()
+    return original(self, *args, **kwargs)
+
+
 def size_step(
-    original: Original, self: Any, request: Any, num_computed_tokens: int, num_new_tokens: int
+    original: Original, self: Scheduler, request: Request, num_computed_tokens: int, num_new_tokens: int
 ) -> int:
     """vLLM's last word on how many tokens a request gets, whether it is running or waiting."""
     offered = original(self, request, num_computed_tokens, num_new_tokens)
     cache = getattr(self, "span_cache", None)
-    job = cache and cache.planner.jobs.get(request.request_id)
-    return cache.planner.draft(job, num_computed_tokens, offered) if cache and job and offered else offered
+    state = cache and cache.states.get(request.request_id)
+    return (
+        cache.planner.propose(state, num_computed_tokens, offered) if cache and state and offered else offered
+    )
 
 
 def allocate_slots(
-    original: Original, self: Any, request: Any, num_new_tokens: int, *args: Any, **kwargs: Any
+    original: Original, self: KVCacheManager, request: Request, num_new_tokens: int, *args: Any, **kwargs: Any
 ) -> Any:
     cache = getattr(self, "span_cache", None)
-    # A connector's holes can make the first job in the middle of a step.
-    if cache and (cache.planner.jobs or cache.has_connector):
-        return cache.planner.allocate(original, request, num_new_tokens, *args, **kwargs)
-    return original(self, request, num_new_tokens, *args, **kwargs)
+    # With a connector, the first request with a plan can appear in the middle of a step.
+    if not (cache and (cache.states or cache.has_connector)):
+        return original(self, request, num_new_tokens, *args, **kwargs)
+    planner, num_slots = cache.planner, num_new_tokens
+    if planner.extra_rows_fill_the_batch() and num_new_tokens and not is_running(request):
+        return None
+    if allocation := planner.allocation(request.request_id):
+        num_slots = allocation.num_new_tokens
+        kwargs["reserved_blocks"] = kwargs.get("reserved_blocks", 0) + allocation.reserved_blocks
+        # vLLM would publish up to its own count, which can be past a load's holes. The planner does it.
+        kwargs["delay_cache_blocks"] = True
+        if allocation.may_start_without_full_room:
+            kwargs["full_sequence_must_fit"] = False
+    blocks = original(self, request, num_slots, *args, **kwargs)
+    if blocks is not None:
+        planner.allocated(request.request_id, num_new_tokens)
+    return blocks
 
 
-def cache_blocks(original: Original, self: Any, request: Any, num_computed_tokens: int) -> Any:
-    """vLLM publishes what a connector has loaded as soon as it arrives, holes and all."""
-    job = _job(self, request)
-    if job and job.rewind is not None:
-        num_computed_tokens = min(num_computed_tokens, job.rewind)
+def cache_blocks(original: Original, self: KVCacheManager, request: Request, num_computed_tokens: int) -> Any:
+    if state := state_of(self, request):
+        num_computed_tokens = loads.num_publishable_tokens(state, num_computed_tokens)
     return original(self, request, num_computed_tokens)
 
 
-def commit(original: Original, self: Any, scheduler_output: Any) -> Any:
-    if cache := getattr(self, "span_cache", None):
-        for new in scheduler_output.scheduled_new_reqs:
-            if job := cache.planner.jobs.get(new.req_id):
-                cache.tally.admitted(job, new.num_computed_tokens)
-        cache.planner.commit(scheduler_output)
+def commit(original: Original, self: Scheduler, scheduler_output: SchedulerOutput) -> Any:
+    cache = span_cache_of(self)
+    if cache and hasattr(cache, "planner"):
+        for new in scheduler_output.scheduled_new_reqs if cache.states else ():
+            if state := cache.states.get(new.req_id):
+                cache.planner.started(state, new.num_computed_tokens)
+        if steps := cache.planner.commit(scheduler_output.num_scheduled_tokens):
+            vars(scheduler_output)["span_steps"] = steps
     return original(self, scheduler_output)
 
 
-def preempt(original: Original, self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-    if job := _job(self, request):
-        self.span_cache.planner.preempt(job)
+def preempt(original: Original, self: Scheduler, request: Request, *args: Any, **kwargs: Any) -> Any:
+    if (cache := span_cache_of(self)) and (state := state_of(self, request)):
+        cache.planner.preempt(state)
     return original(self, request, *args, **kwargs)
 
 
-def free_request(original: Original, self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+def free_request(original: Original, self: Scheduler, request: Request, *args: Any, **kwargs: Any) -> Any:
     result = original(self, request, *args, **kwargs)
-    if job := _job(self, request):
-        self.span_cache.planner.finish(job)
+    if (cache := span_cache_of(self)) and (state := state_of(self, request)):
+        cache.planner.finish(state)
     return result
 
 
-def update_from_output(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
-    outputs = original(self, *args, **kwargs)
-    cache = getattr(self, "span_cache", None)
-    if cache and cache.tally.counts:
-        metrics.send(cache.tally.counts, outputs.values())
-    return outputs
+def update_from_output(original: Original, self: Scheduler, *args: Any, **kwargs: Any) -> Any:
+    by_client = original(self, *args, **kwargs)
+    if cache := span_cache_of(self):
+        if cache.lost_wrapper:
+            effect.stop_if_strict(cache.lost_wrapper)
+        if cache.stats.counts and (some := next((c.outputs for c in by_client.values() if c.outputs), None)):
+            headers.put_counts(some[0], cache.stats.counts)
+            cache.stats.counts.clear()
+    return by_client

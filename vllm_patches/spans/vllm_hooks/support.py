@@ -3,6 +3,10 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from vllm_patches.spans.fallbacks import FallbackReason
+from vllm_patches.spans.vllm_hooks import interfaces
+from vllm_patches.spans.vllm_hooks.outputs import unqueued_request
+
 _CACHE_TYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")
 _MANAGERS = {"FullAttentionManager", "SlidingWindowManager", "ChunkedLocalAttentionManager"}
 _LENGTH_DEPENDENT = {"dynamic", "longrope", "su"}
@@ -10,39 +14,43 @@ _UNIFY = "pass --disable-hybrid-kv-cache-manager"
 
 
 class Obstacle(NamedTuple):
-    """`label` is the fallback's reason in the metrics. `reason` completes "since ..."."""
+    """`explanation` completes "no span is reused, since ..."."""
 
-    label: str
-    reason: str
+    reason: FallbackReason
+    explanation: str
 
 
 def in_config(config: Any) -> Iterator[Obstacle]:
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     if model.runner_type != "generate" or model.is_encoder_decoder or getattr(model, "is_diffusion", False):
-        yield Obstacle("model", "the model is not a causal decoder")
-    if model.is_hybrid or model.is_attention_free or model.has_inner_state:
-        yield Obstacle(
-            "mamba", "the model has Mamba or other recurrent layers, whose state cannot be spliced"
-        )
+        yield Obstacle(FallbackReason.MODEL, "the model is not a causal decoder")
     if model.use_mla or getattr(model.hf_text_config, "kv_lora_rank", None):
-        yield Obstacle("mla", "the model uses multi-head latent attention (MLA)")
+        yield Obstacle(FallbackReason.MLA, "the model uses multi-head latent attention (MLA)")
     if model.uses_mrope:
-        yield Obstacle("mrope", "the model uses M-RoPE")
+        yield Obstacle(FallbackReason.MROPE, "the model uses M-RoPE")
     if kinds := _LENGTH_DEPENDENT.intersection(
         _rope_types(getattr(model.hf_text_config, "rope_parameters", 0))
     ):
-        yield Obstacle("length_dependent_rope", f"the model's RoPE ({kinds.pop()}) depends on the length")
+        yield Obstacle(
+            FallbackReason.LENGTH_DEPENDENT_ROPE, f"the model's RoPE ({kinds.pop()}) depends on the length"
+        )
     if config.speculative_config is not None:
         yield Obstacle(
-            "speculative_decoding", "speculative decoding is on, and a draft model needs every token"
+            FallbackReason.SPECULATIVE_DECODING,
+            "speculative decoding is on, and a draft model needs every token",
         )
     if not cache.enable_prefix_caching:
-        yield Obstacle("no_prefix_caching", "prefix caching is off; pass --enable-prefix-caching")
+        yield Obstacle(
+            FallbackReason.NO_PREFIX_CACHING, "prefix caching is off; pass --enable-prefix-caching"
+        )
     if cache.cache_dtype not in _CACHE_TYPES:
-        yield Obstacle("kv_cache_dtype", f"a {cache.cache_dtype} KV cache cannot be read; use auto or fp8")
+        yield Obstacle(
+            FallbackReason.KV_CACHE_DTYPE, f"a {cache.cache_dtype} KV cache cannot be read; use auto or fp8"
+        )
     if not getattr(config, "use_v2_model_runner", True):
         yield Obstacle(
-            "configuration", "the engine uses vLLM's older model runner; set VLLM_USE_V2_MODEL_RUNNER=1"
+            FallbackReason.CONFIGURATION,
+            "the engine uses vLLM's older model runner; set VLLM_USE_V2_MODEL_RUNNER=1",
         )
     features = {
         "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
@@ -55,23 +63,57 @@ def in_config(config: Any) -> Iterator[Obstacle]:
         or getattr(model, "enable_return_routed_experts", False),
     }
     for feature in (name for name, used in features.items() if used):
-        yield Obstacle("configuration", f"{feature} is on")
+        yield Obstacle(FallbackReason.CONFIGURATION, f"{feature} is on")
 
 
-def in_scheduler(scheduler: Any) -> Iterator[Obstacle]:
-    coordinator = scheduler.kv_cache_manager.coordinator
-    kinds = {type(manager).__name__ for manager in coordinator.single_type_managers}
+def missing_attributes(scheduler: interfaces.Scheduler) -> list[str]:
+    """Each object is looked at only if the one that holds it has it."""
+    if missing := interfaces.missing_attributes((interfaces.Scheduler, scheduler)):
+        return missing
+    manager, request = scheduler.kv_cache_manager, unqueued_request("span-attribute-check", [0])
+    return (
+        interfaces.missing_attributes((interfaces.KVCacheManager, manager), (interfaces.Request, request))
+        or interfaces.missing_attributes(
+            (interfaces.BlockPool, manager.block_pool),
+            (interfaces.Coordinator, manager.coordinator),
+            (interfaces.KVCacheConfig, scheduler.kv_cache_config),
+            (interfaces.SchedulerConfig, scheduler.scheduler_config),
+            (interfaces.SamplingParams, request.sampling_params),
+            (interfaces.PrefillStats, request.prefill_stats),
+        )
+        or interfaces.missing_attributes(
+            *((interfaces.GroupManager, one) for one in manager.coordinator.single_type_managers)
+        )
+    )
+
+
+def cache_kinds(scheduler: interfaces.Scheduler) -> set[str]:
+    return {type(one).__name__ for one in scheduler.kv_cache_manager.coordinator.single_type_managers}
+
+
+def in_scheduler(scheduler: interfaces.Scheduler) -> Iterator[Obstacle]:
+    coordinator, kinds = scheduler.kv_cache_manager.coordinator, cache_kinds(scheduler)
+    # By the layers that the model has: a class that can have recurrent ones may have been given none.
+    if "MambaManager" in kinds:
+        yield Obstacle(
+            FallbackReason.MAMBA,
+            "the model has Mamba or other recurrent layers, whose state cannot be spliced",
+        )
     if not kinds or kinds - _MANAGERS:
-        yield Obstacle("model", f"its cache is not plain attention's ({', '.join(kinds - _MANAGERS)})")
+        yield Obstacle(
+            FallbackReason.MODEL, f"its cache is not plain attention's ({', '.join(kinds - _MANAGERS)})"
+        )
     sizes = {manager.block_size for manager in coordinator.single_type_managers}
-    if sizes | {coordinator.block_pool.hash_block_size} != {scheduler.block_size}:
-        yield Obstacle("configuration", f"its layers have different block sizes; {_UNIFY}")
+    if sizes | {scheduler.kv_cache_manager.block_pool.hash_block_size} != {scheduler.block_size}:
+        yield Obstacle(FallbackReason.CONFIGURATION, f"its layers have different block sizes; {_UNIFY}")
     if scheduler.defer_block_free and kinds != {"FullAttentionManager"}:
         # vLLM frees blocks behind the window by counting scheduled tokens, which leave out the spliced ones.
-        yield Obstacle("configuration", f"a KV connector is loading beside sliding windows; {_UNIFY}")
+        yield Obstacle(
+            FallbackReason.CONFIGURATION, f"a KV connector is loading beside sliding windows; {_UNIFY}"
+        )
 
 
-def _rope_types(parameters: Any) -> Iterator[str]:
+def _rope_types(parameters: object) -> Iterator[str]:
     """Models with several kinds of layer nest their parameters."""
     if isinstance(parameters, dict):
         yield str(parameters.get("rope_type"))

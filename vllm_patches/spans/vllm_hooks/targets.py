@@ -1,13 +1,16 @@
 """Every method of vLLM that the span cache wraps, by the process that it runs in.
 
-`params` lists the parameters that the wrapper names. The wrappers are imported only when they are installed.
+`params` lists the parameters that a wrapper uses. The wrappers are imported only when they are installed.
 """
 
+from vllm_patches.core.notes import note
 from vllm_patches.core.patch import Target
 
 _ARG_UTILS = "vllm.engine.arg_utils"
 _RENDERER = "vllm.renderers.base"
 _ONLINE_RENDERER = "vllm.renderers.online_renderer"
+_LOGGERS = "vllm.v1.metrics.loggers"
+_CORE = "vllm.v1.engine.core"
 _SCHEDULER = "vllm.v1.core.sched.scheduler"
 _KV_CACHE_MANAGER = "vllm.v1.core.kv_cache_manager"
 _MODEL_RUNNER = "vllm.v1.worker.gpu.model_runner"
@@ -16,6 +19,7 @@ _arguments, _inputs, _front_end = (f"{__package__}.{name}" for name in ("argumen
 _rendering, _endpoints = f"{__package__}.rendering", f"{__package__}.endpoints"
 _start, _scheduler = f"{__package__}.engine_start", f"{__package__}.scheduler"
 _connector, _worker = f"{__package__}.connector", f"{__package__}.worker"
+_metrics, _lora = f"{__package__}.metrics", f"{__package__}.lora"
 
 
 def _finish_running_from_cli_args(original: object) -> None:
@@ -24,8 +28,12 @@ def _finish_running_from_cli_args(original: object) -> None:
     arguments.finish_running_from_cli_args(original)
 
 
+def _note_what_applied_means(original: object) -> None:
+    note("span_cache", "engine", "each engine says at its start whether it reuses spans with its model")
+
+
 ARGUMENTS = (
-    Target(_ARG_UTILS, "EngineArgs.__init__", wrap=f"{_arguments}:init"),
+    Target(_ARG_UTILS, "EngineArgs.__init__", wrap=f"{_arguments}:init", check=_note_what_applied_means),
     Target(_ARG_UTILS, "AsyncEngineArgs.__init__", wrap=f"{_arguments}:init"),
     Target(_ARG_UTILS, "EngineArgs.add_cli_args", wrap=f"{_arguments}:add_cli_args", params=["parser"]),
     Target(
@@ -93,15 +101,31 @@ FRONT_END = (
 )
 
 METRICS = (
-    Target("vllm.v1.metrics.loggers", "StatLoggerManager.__init__", wrap=f"{__package__}.metrics:create"),
-    Target("vllm.v1.metrics.loggers", "StatLoggerManager.record", wrap=f"{__package__}.metrics:record"),
-    Target("vllm.v1.metrics.loggers", "StatLoggerManager.log", wrap=f"{__package__}.metrics:log"),
+    Target("vllm.v1.engine.llm_engine", "LLMEngine.__init__", wrap=f"{_front_end}:start"),
+    Target("vllm.v1.engine.async_llm", "AsyncLLM.__init__", wrap=f"{_front_end}:start"),
+    Target(
+        "vllm.v1.engine.output_processor",
+        "OutputProcessor.process_outputs",
+        wrap=f"{_front_end}:process_outputs",
+        params=["engine_core_outputs"],
+    ),
+    Target(_LOGGERS, "StatLoggerManager.__init__", wrap=f"{_metrics}:create", params=["vllm_config"]),
+    Target(
+        _LOGGERS,
+        "StatLoggerManager.record",
+        wrap=f"{_metrics}:record",
+        params=["scheduler_stats", "iteration_stats", "mm_cache_stats", "engine_idx"],
+    ),
+    Target(_LOGGERS, "StatLoggerManager.log", wrap=f"{_metrics}:log"),
 )
 
 ENGINE = (
-    Target("vllm.v1.engine.core", "EngineCore._initialize_kv_caches", wrap=f"{_start}:initialize_kv_caches"),
+    Target(_CORE, "EngineCore.add_lora", wrap=f"{_lora}:add_lora", params=["lora_request"]),
+    Target(_CORE, "EngineCore.remove_lora", wrap=f"{_lora}:remove_lora", params=["lora_id"]),
+    Target(_CORE, "EngineCore._initialize_kv_caches", wrap=f"{_start}:initialize_kv_caches"),
     Target(_SCHEDULER, "Scheduler.get_kv_connector", wrap=f"{_start}:get_kv_connector"),
     Target(_SCHEDULER, "Scheduler.add_request", wrap=f"{_scheduler}:add_request", params=["request"]),
+    Target(_SCHEDULER, "Scheduler.schedule", wrap=f"{_scheduler}:schedule"),
     Target(
         _SCHEDULER,
         "Scheduler._reserve_prefill_lookahead",
@@ -142,8 +166,15 @@ ENGINE = (
         _KV_CACHE_MANAGER,
         "KVCacheManager.allocate_slots",
         wrap=f"{_scheduler}:allocate_slots",
-        params=["request", "num_new_tokens"],
+        params=[
+            "request",
+            "num_new_tokens",
+            "delay_cache_blocks",
+            "reserved_blocks",
+            "full_sequence_must_fit",
+        ],
     ),
+    Target(_KV_CACHE_MANAGER, "KVCacheManager.take_events", wrap=f"{__package__}.kv_events:take_events"),
     Target(
         _KV_CACHE_MANAGER,
         "KVCacheManager.cache_blocks",

@@ -1,101 +1,159 @@
-"""The model runner's side: a step's rows become requests that live for one pass, and its copies are run."""
+"""Wrappers around the model runner: a step's rows become requests, and its copies run before the pass."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from vllm_patches.spans.planning.step import Row, Step
+from vllm_patches.core.watch import WrapperWatch
+from vllm_patches.spans.planning.step import Step
+from vllm_patches.spans.vllm_hooks import effect, targets
+from vllm_patches.spans.vllm_hooks.interfaces import (
+    ModelRunner,
+    NewRequestData,
+    RunnerRequests,
+    SchedulerOutput,
+)
 from vllm_patches.spans.vllm_hooks.outputs import prefill_only, without
+from vllm_patches.spans.worker.rows import BatchRow, VirtualRequests
 
 Original = Callable[..., Any]
 
 
-class Window(list[int]):
-    """No tokens, as far as vLLM can see. `add_request` below writes just those that the row computes."""
+class RowTokens(list[int]):
+    """To vLLM, an empty prompt. `add_request` below then writes just the tokens that the row computes."""
 
     def __init__(self, start: int, tokens: Sequence[int]) -> None:
-        self.start, self.tokens = start, tokens
+        self.start, self.tokens, self.is_written = start, tokens, False
 
 
 class SpanWorker:
-    def __init__(self, block_size: int) -> None:
-        self.block_size = block_size
-        self.splice: Callable[[Any], None] | None = None
-        self.virtual_ids: list[str] = []
-        self._requests: dict[str, Any] = {}
+    """`splice` is set once the self-check has passed."""
 
-    def expand(self, output: Any) -> Any:
-        """A request's last row takes its id, and so its place in the runner, even if it is a source's."""
+    splice: Callable[[Sequence[Step]], object]
+
+    def __init__(self, block_size: int, watch: WrapperWatch) -> None:
+        self.watch = watch
+        self.virtual_requests = VirtualRequests(block_size)
+        self._requests: dict[str, NewRequestData] = {}
+        self._expanded_steps: Mapping[str, Step] | None = None
+        self._spliced_steps: Mapping[str, Step] | None = None
+
+    def expand(self, output: SchedulerOutput) -> SchedulerOutput:
+        """The same step, in which each of our rows is a new request."""
         if self._requests:
             for request_id in (*output.finished_req_ids, *(output.preempted_req_ids or ())):
                 self._requests.pop(request_id, None)
-        steps: dict[str, Step] | None = getattr(output, "span_steps", None)
+        steps = self._expanded_steps = _steps_of(output)
         if not steps:
             return output
         self._requests.update((new.req_id, new) for new in output.scheduled_new_reqs if new.req_id in steps)
         expanded = without(output, steps)
         for request_id, step in steps.items():
             request = self._requests[request_id]
-            ids = [f"\0span-row-{len(self.virtual_ids) + i}" for i in range(len(step.rows) - 1)]
-            self.virtual_ids += ids
-            for row_id, row in zip([*ids, request_id], step.rows, strict=True):
-                if step.is_last and row_id == request_id:
-                    new = dataclasses.replace(
-                        request, block_ids=step.block_ids, num_computed_tokens=row.start
-                    )
-                else:
-                    new = self._virtual(request, row_id, row, step)
-                expanded.scheduled_new_reqs.append(new)
-                expanded.num_scheduled_tokens[row_id] = row.end - row.start
+            for row in self.virtual_requests.rows_of(request_id, request.prefill_token_ids, step):
+                expanded.scheduled_new_reqs.append(_as_request(row, request))
+                expanded.num_scheduled_tokens[row.request_id] = row.end - row.start
         expanded.total_num_scheduled_tokens = output.total_num_scheduled_tokens
         return expanded
 
-    def _virtual(self, request: Any, row_id: str, row: Row, step: Step) -> Any:
-        tokens = request.prefill_token_ids[row.start : row.end] if row.tokens is None else row.tokens
-        return dataclasses.replace(
-            request,
-            req_id=row_id,
-            prompt_token_ids=[],
-            prefill_token_ids=Window(row.start, tokens),
-            sampling_params=prefill_only(),
-            block_ids=tuple(
-                table[: -(-row.end // self.block_size)] for table in row.block_ids or step.block_ids
-            ),
-            num_computed_tokens=row.start,
-        )
+    def run_copies(self, steps: Mapping[str, Step]) -> None:
+        if any(step.copies for step in steps.values()):
+            self.splice(list(steps.values()))
+        self._spliced_steps = steps
+
+    def unfinished_wrapper(self, output: SchedulerOutput) -> str:
+        """The method whose wrapper has not done its part for this step, if there is one."""
+        if not (steps := _steps_of(output)):
+            return ""
+        if steps is not self._expanded_steps:
+            return "GPUModelRunner.execute_model"
+        if steps is not self._spliced_steps:
+            return "GPUModelRunner.update_requests"
+        rows = (new.prefill_token_ids for new in output.scheduled_new_reqs)
+        is_written = all(tokens.is_written for tokens in rows if isinstance(tokens, RowTokens))
+        return "" if is_written else "RequestState.add_request"
 
 
-def attach(runner: Any, block_size: int) -> SpanWorker:
-    runner.span_worker = SpanWorker(block_size)
-    return runner.span_worker
+def _steps_of(output: SchedulerOutput) -> Mapping[str, Step] | None:
+    return getattr(output, "span_steps", None)
 
 
-def lost_wrapper(runner: Any) -> str:
-    return ""
+def _as_request(row: BatchRow, request: Any) -> NewRequestData:
+    changes: dict[str, object] = {"block_ids": row.block_ids, "num_computed_tokens": row.start}
+    if row.tokens is not None:
+        changes |= {"req_id": row.request_id, "prompt_token_ids": [], "sampling_params": prefill_only()}
+        changes["prefill_token_ids"] = RowTokens(row.start, row.tokens)
+    return dataclasses.replace(request, **changes)
 
 
-def execute_model(original: Original, self: Any, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+def attach(runner: ModelRunner, block_size: int) -> SpanWorker:
+    watch = WrapperWatch(effect.PATCH_NAME, targets.WORKER, [runner, runner.req_states])
+    worker = vars(runner)["span_worker"] = SpanWorker(block_size, watch)
+    # On the object, so that nothing that happens to the class can remove it.
+    shadowed = vars(runner).get("prepare_inputs")
+    runner.prepare_inputs = functools.partial(_refuse_unfinished_step, shadowed, runner, worker)
+    watch.check()
+    return worker
+
+
+def lost_wrapper(runner: ModelRunner) -> str:
+    return vars(runner)["span_worker"].watch.check()
+
+
+def lost_wrapper_in(worker: Any) -> str:
+    """Called in each worker, on the engine's behalf."""
+    return lost_wrapper(worker.model_runner)
+
+
+def _refuse_unfinished_step(
+    shadowed: Original | None,
+    runner: ModelRunner,
+    worker: SpanWorker,
+    scheduler_output: SchedulerOutput,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """The last stop before the forward pass, which must never read slots that a splice has not filled."""
+    if method := worker.unfinished_wrapper(scheduler_output):
+        worker.watch.lost = worker.watch.check() or f"the model runner did not call the patched {method}"
+        raise RuntimeError(f"span_cache: this step cannot be computed correctly, since {worker.watch.lost}")
+    prepare_inputs = shadowed or functools.partial(type(runner).prepare_inputs, runner)
+    return prepare_inputs(scheduler_output, *args, **kwargs)
+
+
+def execute_model(
+    original: Original, self: ModelRunner, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any
+) -> Any:
     if worker := getattr(self, "span_worker", None):
-        while worker.virtual_ids:
-            self._remove_request(worker.virtual_ids.pop())
+        for request_id in worker.virtual_requests.take_ids():
+            self._remove_request(request_id)
+        if _steps_of(scheduler_output):
+            worker.watch.check()
         scheduler_output = worker.expand(scheduler_output)
     return original(self, scheduler_output, *args, **kwargs)
 
 
-def update_requests(original: Original, self: Any, scheduler_output: Any) -> None:
-    # After the original, which may zero the new blocks.
+def update_requests(original: Original, self: ModelRunner, scheduler_output: SchedulerOutput) -> None:
+    # The copies come after the original, which may zero the new blocks.
     original(self, scheduler_output)
-    if steps := getattr(scheduler_output, "span_steps", None):
-        if any(step.copies for step in steps.values()):
-            self.span_worker.splice(list(steps.values()))
+    if steps := _steps_of(scheduler_output):
+        vars(self)["span_worker"].run_copies(steps)
 
 
 def add_request(
-    original: Original, self: Any, req_id: str, prompt_len: int, all_token_ids: Any, *args: Any, **kwargs: Any
+    original: Original,
+    self: RunnerRequests,
+    req_id: str,
+    prompt_len: int,
+    all_token_ids: Sequence[int],
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
     original(self, req_id, prompt_len, all_token_ids, *args, **kwargs)
-    if isinstance(all_token_ids, Window):
-        index, start, tokens = self.req_id_to_index[req_id], all_token_ids.start, all_token_ids.tokens
-        self.all_token_ids.stage_write(index, start, tokens)
-        # One more, so that the row counts as an unfinished prefill and yields no token.
-        self.prefill_len.np[index] = start + len(tokens) + 1
+    if isinstance(row := all_token_ids, RowTokens):
+        index = self.req_id_to_index[req_id]
+        self.all_token_ids.stage_write(index, row.start, row.tokens)
+        # One more than the row reaches, so that it counts as an unfinished prefill and yields no token.
+        self.prefill_len.np[index] = row.start + len(row.tokens) + 1
+        row.is_written = True

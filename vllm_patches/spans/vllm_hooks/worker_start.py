@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
+from vllm_patches.core.install import layers_of
 from vllm_patches.core.registry import registry
 from vllm_patches.spans.kv import rope
 from vllm_patches.spans.kv.moves import moves
 from vllm_patches.spans.planning.step import Step
 from vllm_patches.spans.vllm_hooks import flashinfer_prefill, monitors
+from vllm_patches.spans.vllm_hooks.effect import PATCH_NAME
 from vllm_patches.spans.vllm_hooks.layers import cache_layers, rotary_frequencies
 from vllm_patches.spans.vllm_hooks.self_check_pass import compute_repeated_prompt
 from vllm_patches.spans.vllm_hooks.worker import attach, lost_wrapper
@@ -54,8 +56,8 @@ def _prepare(worker: Any, block_size: int) -> Report:
 
 
 def _require_patched_runner(runner: Any) -> None:
-    (record,) = (record for record in registry.status() if record.name == "span_cache")
-    if record.state != "applied":
+    (record,) = (record for record in registry.status() if record.name == PATCH_NAME)
+    if not layers_of(PATCH_NAME):
         raise Failed(f"in a worker the patch is {record.state}: {record.reason}")
     if not hasattr(runner, "req_states"):
         raise Failed(f"its model runner, {type(runner).__name__}, is not the one that is patched")

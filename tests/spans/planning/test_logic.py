@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_patches.spans import GapPolicy, register_gap_policy
-from vllm_patches.spans.planning import plan, policies
+from vllm_patches.spans.planning import intervals, policies, segments
 from vllm_patches.spans.planning.keys import ApproximateHasher, Document
-from vllm_patches.spans.planning.plan import Skip
-from vllm_patches.spans.planning.step import walk
+from vllm_patches.spans.planning.proposal import walk
+from vllm_patches.spans.planning.segments import LoadedSegment, SplicedSegment
 from vllm_patches.spans.prompt import markers
 from vllm_patches.spans.prompt.markers import Marked
 
@@ -23,8 +23,8 @@ def pairs(points):
     return list(zip(points[::2], points[1::2], strict=False))
 
 
-def covered(intervals):
-    return {position for start, end, *_ in intervals for position in range(start, end)}
+def covered(parts):
+    return {position for start, end, *_ in parts for position in range(start, end)}
 
 
 def test_span_ends_at_the_next_start_of_either_kind_or_with_the_prompt():
@@ -63,24 +63,24 @@ def test_the_limit_on_spans_is_exact():
 @given(edges, edges)
 def test_splices_are_the_spans_less_gaps_and_the_prompts_ends(spans, gaps):
     spans = [Marked(start, end, head=[7]) for start, end in pairs(spans)]
-    skips = plan.splices(spans, pairs(gaps), 60, anchor=3)
-    assert covered(skips) == covered((s.start, s.end) for s in spans) - covered(pairs(gaps)) - {0, 59}
-    assert all(skip.offset - 4 == skip.start - spans[skip.span].start for skip in skips)
+    found = segments.spliced_segments(spans, pairs(gaps), 60, num_anchor_tokens=3)
+    assert covered(found) == covered((s.start, s.end) for s in spans) - covered(pairs(gaps)) - {0, 59}
+    assert all(segment.offset - 4 == segment.start - spans[segment.span].start for segment in found)
 
 
 @quick
 @given(edges, st.integers(1, 70), st.integers(1, 5))
 def test_walks_compute_everything_else_once_in_order_and_within_budget(points, tokens, rows):
-    skips = [Skip(start, end) for start, end in pairs(points)]
+    found = [LoadedSegment(start, end) for start, end in pairs(points)]
     at, first, computed = 0, 0, []
     while at < 61:
-        step = walk(skips, first, at, 61, tokens, rows, lambda index: True)
+        step = walk(found, first, at, 61, tokens, rows, lambda index: True)
         assert step.end > at
-        assert len(step.segments) <= rows
-        assert len(covered(step.segments)) <= tokens
-        computed += sorted(covered(step.segments))
+        assert len(step.runs) <= rows
+        assert len(covered(step.runs)) <= tokens
+        computed += sorted(covered(step.runs))
         at, first = step.end, step.passed.stop
-    assert computed == sorted(set(range(61)) - covered(skips))
+    assert computed == sorted(set(range(61)) - covered(found))
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_walks_compute_everything_else_once_in_order_and_within_budget(points, t
 )
 def test_nonsense_is_not_a_list_of_gaps(gaps):
     with pytest.raises((TypeError, ValueError)):
-        plan.intervals(gaps, 50)
+        intervals.checked(gaps, 50)
 
 
 def test_a_source_key_tells_real_tokens_from_filler_and_one_tenant_from_another():
@@ -102,7 +102,7 @@ def test_a_source_key_tells_real_tokens_from_filler_and_one_tenant_from_another(
 def test_hashes_do_not_depend_on_when_tokens_arrived():
     def hashes(*lengths):
         hasher = ApproximateHasher(
-            [Skip(1, 7, 0, 3), Skip(7, 9, 0, 3)], {0: Document([5] * 9, b"", 4)}, 4, b""
+            [SplicedSegment(1, 7, 0, 3), SplicedSegment(7, 9, 0, 3)], {0: Document([5] * 9, b"", 4)}, 4, b""
         )
         request = SimpleNamespace(block_hashes=[])
         for length in lengths:

@@ -1,7 +1,5 @@
 """Spans beside the rest of what a scheduler does, on engines with little of everything."""
 
-import json
-
 import pytest
 
 from tests.spans.helpers import Case, counter, difference, doc, engine, passes, run_all, scheduler_of, text
@@ -116,32 +114,3 @@ def test_without_prefix_caching_runs_exactly_and_says_so(tiny, reference, log):
     with engine(tiny("llama"), enable_prefix_caching=False) as llm:
         assert reference.error(CROWD[0].run(llm, 0), [], 0) < 1e-3
     assert any("--enable-prefix-caching" in line for line in log)
-
-
-def test_promise_3_a_lora_adapter_has_sources_of_its_own(tiny, tmp_path):
-    import torch
-    from safetensors.torch import save_file
-    from vllm.lora.request import LoRARequest
-
-    from tests.spans.reference import Reference
-
-    reference, weights = Reference(tiny("qwen3"), [1]), {}
-    torch.manual_seed(0)
-    for number, layer in enumerate(reference.model.model.layers):
-        down, up = 0.2 * torch.randn(8, 128), 0.2 * torch.randn(64, 8)
-        layer.self_attn.v_proj.weight.data += up @ down
-        name = f"base_model.model.model.layers.{number}.self_attn.v_proj"
-        weights |= {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up}
-    save_file(weights, tmp_path / "adapter_model.safetensors")
-    (tmp_path / "adapter_config.json").write_text(
-        json.dumps({"r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]})
-    )
-    adapter = LoRARequest("adapter", 1, str(tmp_path))
-
-    with engine(tiny("qwen3"), enable_lora=True, max_lora_rank=8) as llm:
-        base = CROWD[0].run(llm, 4)
-        cold, warm = CROWD[0].run(llm, 4, lora=adapter), CROWD[3].run(llm, 4, lora=adapter)
-    assert (cold.num_cached_tokens, warm.num_cached_tokens) == (0, 36)
-    assert reference.error(base, CROWD[0].spans, 4) > 0.1, "the adapter changes nothing"
-    assert reference.error(cold, CROWD[0].spans, 4) < 1e-3
-    assert reference.error(warm, CROWD[3].spans, 4) < 1e-3

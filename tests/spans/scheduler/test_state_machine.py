@@ -89,12 +89,12 @@ class Machine(RuleBasedStateMachine):
             edges = [edge for edge in edges if edge <= len(case.tokens)]
             holes = list(zip(edges[::2], edges[1::2], strict=False))
             request.load = (min(loaded, (len(case.tokens) - 1) // 16) * 16, holes, load_async)
-            counts = self.scheduler.span_cache.tally.counts
+            counts = self.scheduler.span_cache.stats.counts
             before = counts["fallbacks:no_room"]
             self.scheduler.add_request(request)
             exact = gap is None or counts["fallbacks:no_room"] > before
             self.sim.expect(request, [] if exact else case.spans, gap)
-            if name in self.scheduler.span_cache.planner.jobs:
+            if name in self.scheduler.span_cache.planner.states:
                 self.approximate.add(name)
             self.open[name] = request
 
@@ -140,10 +140,10 @@ class Machine(RuleBasedStateMachine):
             assert list(request.output_token_ids) == [signature % 500 for signature in signatures]
         cache, pool = self.scheduler.span_cache, self.scheduler.kv_cache_manager.block_pool
         assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
-        assert not (cache.planner.jobs or cache.planner.sources.leased or self.scheduler.requests)
+        assert not (cache.planner.states or cache.planner.sources.leased or self.scheduler.requests)
         if self.connector:
             assert self.approximate.isdisjoint(self.scheduler.connector.heard_of)
-        self.seen.update(cache.tally.counts)
+        self.seen.update(cache.stats.counts + self.sim.counts)
         self.seen["preempted"] += sum(
             self.open[name].num_preemptions for name in self.approximate & set(self.open)
         )

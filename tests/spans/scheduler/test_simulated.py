@@ -1,0 +1,65 @@
+"""Cases that need vLLM's real scheduler, but no model."""
+
+import pytest
+
+from tests.spans.helpers import Case, doc, engine, scheduler_of, text
+
+
+@pytest.fixture(scope="module")
+def configs(tiny):
+    with engine(tiny("llama"), max_model_len=512) as llm:
+        return scheduler_of(llm).vllm_config, scheduler_of(llm).kv_cache_config
+
+
+def run(simulation, request):
+    """The rows of each step, once the request has given the tokens that its KV should give."""
+    rows = []
+    simulation.scheduler.add_request(request)
+    while simulation.scheduler.has_unfinished_requests():
+        assert len(rows) < 100
+        simulation.schedule()
+        rows.append(len(simulation.in_flight[0][1].req_ids))
+        simulation.deliver()
+    expected = simulation.expected[request.request_id][request.num_prompt_tokens - 1 : -1]
+    assert list(request.output_token_ids) == [signature % 500 for signature in expected]
+    return rows
+
+
+@pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
+@pytest.mark.parametrize("rows", [1, 8])
+@pytest.mark.parametrize("fails_at", [5, 60, 100, 190])
+def test_a_failed_load_with_holes_is_recomputed(configs, fails_at, rows, is_async):
+    from tests.spans.simulation import Simulation, make_request, make_scheduler
+
+    scheduler = make_scheduler(*configs, 40, connector=True, max_num_seqs=rows)
+    simulation, request = Simulation(scheduler), make_request("failing", text(0, 196), None, 3)
+    request.load, request.fails_at = (192, [(20, 37), (90, 96), (150, 170)], is_async), fails_at
+    simulation.expect(request, [], None)
+    run(simulation, request)
+    assert not hasattr(request, "fails_at"), "nothing failed"
+    # Whatever it left in the prefix cache must be right too.
+    again = make_request("again", text(0, 196), None, 3)
+    again.load = (0, [], False)
+    simulation.expect(again, [], None)
+    run(simulation, again)
+    pool = scheduler.kv_cache_manager.block_pool
+    assert (pool.get_num_free_blocks(), scheduler.span_cache.states) == (39, {})
+
+
+@pytest.mark.parametrize(("limit", "most_rows"), [(None, 9), (3 * 340, 4), (0, 1)])
+def test_extra_rows_times_the_prompt_stay_within_the_attention_backends_limit(configs, limit, most_rows):
+    from tests.spans.simulation import (
+        ANCHOR,
+        Simulation,
+        SpanAware,
+        engine_start,
+        make_request,
+        make_scheduler,
+    )
+
+    scheduler = make_scheduler(*configs, 200, spans=False, max_num_seqs=16)
+    engine_start.attach(scheduler, SpanAware(4), ANCHOR, limit)
+    case = Case.of(text(0, 10), *(doc(n, 40) for n in range(8)), text(1, 10))
+    simulation, request = Simulation(scheduler), make_request("many", case.tokens, case.markers)
+    simulation.expect(request, case.spans, 4)
+    assert max(run(simulation, request)) == most_rows

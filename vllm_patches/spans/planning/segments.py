@@ -1,0 +1,41 @@
+"""Segments: the stretches of a prompt that are not computed, because their KV comes from elsewhere."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from vllm_patches.spans.planning.intervals import Interval, subtract
+from vllm_patches.spans.prompt.markers import Marked
+
+
+class SplicedSegment(NamedTuple):
+    """Positions [start, end), copied from the source of span number `span`, from its position `offset` on."""
+
+    start: int
+    end: int
+    span: int
+    offset: int
+
+
+class LoadedSegment(NamedTuple):
+    """Positions [start, end), which a KV connector writes into the request's blocks."""
+
+    start: int
+    end: int
+
+
+Segment = SplicedSegment | LoadedSegment
+
+
+def spliced_segments(
+    spans: Sequence[Marked], gaps: Sequence[Interval], num_prompt_tokens: int, num_anchor_tokens: int
+) -> list[SplicedSegment]:
+    """The spans less their gaps.
+
+    The prompt's first token is always computed because every later token attends to it strongly, and its
+    last because the first answer token is sampled from it.
+    """
+    return [
+        SplicedSegment(start, end, number, num_anchor_tokens + len(span.head) + start - span.start)
+        for number, span in enumerate(spans)
+        for start, end in subtract(max(span.start, 1), min(span.end, num_prompt_tokens - 1), gaps)
+    ]

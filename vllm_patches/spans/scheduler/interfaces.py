@@ -1,0 +1,77 @@
+"""What the span cache needs of a request and of vLLM's scheduler. `vllm_hooks/adapters.py` provides it."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from vllm_patches.spans.fallbacks import FallbackReason
+from vllm_patches.spans.planning.intervals import Interval
+from vllm_patches.spans.planning.keys import ApproximateHasher
+from vllm_patches.spans.planning.policies import RequestWithSpans
+from vllm_patches.spans.planning.step import Blocks
+
+
+class Lora(NamedTuple):
+    name: str
+    path: str
+    id: int
+
+
+class Request(Protocol):
+    request_id: str
+    num_prompt_tokens: int
+    num_computed_tokens: int
+
+    @property
+    def prompt_token_ids(self) -> Sequence[int]: ...
+
+    @property
+    def num_tokens(self) -> int:
+        """The prompt's tokens and those generated so far."""
+
+    @property
+    def extra_args(self) -> Mapping[str, object]: ...
+
+    @property
+    def lora(self) -> Lora | None: ...
+
+    @property
+    def extra_hash_keys(self) -> bytes:
+        """What vLLM adds to the hash of the prompt's first block: the salt, and the LoRA adapter's name."""
+
+    @property
+    def is_running(self) -> bool: ...
+
+    @property
+    def was_preempted(self) -> bool: ...
+
+    def reason_to_run_exactly(self) -> FallbackReason | None: ...
+
+    def with_spans(self, spans: list[Interval]) -> RequestWithSpans:
+        """The request as a gap policy sees it."""
+
+    def rehash_from(self, block_index: int, hasher: ApproximateHasher) -> None: ...
+
+    def block_ids(self) -> Blocks: ...
+
+    def publish_blocks(self, num_tokens: int) -> None:
+        """Enter the full blocks among the first `num_tokens` in the prefix cache."""
+
+    def unpublish_blocks_from(self, block_index: int) -> None: ...
+
+    def count_cached_tokens(self, spliced: int = 0, holes: int = 0) -> None:
+        """Correct vLLM's statistics: spliced tokens count as cached, and a load's holes do not."""
+
+
+class StepLimits(Protocol):
+    """vLLM's limits for the step that it is scheduling."""
+
+    @property
+    def num_free_rows(self) -> int:
+        """How many more requests could run. Each would take one row of the batch."""
+
+    @property
+    def longest_prefill(self) -> int:
+        """The length of the longest prompt that is not computed yet."""
+
+    def num_tokens_for_one_request(self, num_scheduled_tokens: int) -> int:
+        """The most that one request may take, when others have taken this many. 0 if that is unknown."""

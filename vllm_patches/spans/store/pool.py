@@ -1,0 +1,41 @@
+"""What the span cache needs of vLLM's block pool. `vllm_hooks/adapters.py` provides it."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from vllm_patches.spans.planning.keys import Document
+
+
+class Block(Protocol):
+    block_id: int
+
+
+# A list of blocks for each KV cache group, all of one length.
+BlockTables = list[list[Block]]
+
+
+class Pool(Protocol):
+    @property
+    def block_size(self) -> int: ...
+
+    @property
+    def num_groups(self) -> int:
+        """The KV cache groups. A stretch of tokens takes blocks in each of them."""
+
+    @property
+    def num_usable_blocks(self) -> int: ...
+
+    @property
+    def num_free_blocks(self) -> int: ...
+
+    def take_cached(self, hashes: Sequence[bytes]) -> BlockTables:
+        """The blocks of these hashes, up to the first that is missing. They stay until they are freed."""
+
+    def extend(self, tables: BlockTables, length: int) -> None:
+        """Add new blocks until each table has this length."""
+
+    def publish(self, document: Document, tables: BlockTables, first: int, end: int) -> None:
+        """Give the blocks numbered [first, end) the document's hashes, so that others can find them."""
+
+    def free(self, tables: BlockTables) -> None:
+        """Published blocks keep their contents until vLLM evicts them."""

@@ -1,0 +1,190 @@
+"""vLLM's request, block pool and limits, in the shapes that the rest of the span cache asks for."""
+
+from collections.abc import Mapping, Sequence
+from typing import cast
+
+from vllm_patches.spans import settings
+from vllm_patches.spans.fallbacks import FallbackReason
+from vllm_patches.spans.planning.intervals import Interval
+from vllm_patches.spans.planning.keys import ApproximateHasher, Document
+from vllm_patches.spans.planning.policies import RequestWithSpans
+from vllm_patches.spans.planning.step import Blocks
+from vllm_patches.spans.scheduler.interfaces import Lora
+from vllm_patches.spans.store.pool import BlockTables
+from vllm_patches.spans.vllm_hooks import interfaces as vllm
+from vllm_patches.spans.vllm_hooks.outputs import unqueued_request
+
+
+def is_running(request: vllm.Request) -> bool:
+    return request.status.name == "RUNNING"
+
+
+def lora_of(request: vllm.Request) -> Lora | None:
+    lora = request.lora_request
+    return Lora(lora.lora_name, lora.lora_path, lora.lora_int_id) if lora else None
+
+
+class RequestAdapter:
+    def __init__(self, request: vllm.Request, scheduler: vllm.Scheduler) -> None:
+        self._request, self._scheduler, self._manager = request, scheduler, scheduler.kv_cache_manager
+        self.request_id, self.num_prompt_tokens = request.request_id, request.num_prompt_tokens
+
+    @property
+    def num_computed_tokens(self) -> int:
+        return self._request.num_computed_tokens
+
+    @num_computed_tokens.setter
+    def num_computed_tokens(self, value: int) -> None:
+        self._request.num_computed_tokens = value
+
+    @property
+    def prompt_token_ids(self) -> Sequence[int]:
+        return self._request.prompt_token_ids
+
+    @property
+    def num_tokens(self) -> int:
+        return self._request.num_tokens
+
+    @property
+    def extra_args(self) -> Mapping[str, object]:
+        params = self._request.sampling_params
+        return params.extra_args or {} if params else {}
+
+    @property
+    def lora(self) -> Lora | None:
+        return lora_of(self._request)
+
+    @property
+    def extra_hash_keys(self) -> bytes:
+        from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys
+
+        return ascii(generate_block_hash_extra_keys(self._request, 0, 1, 0)[0]).encode()
+
+    @property
+    def is_running(self) -> bool:
+        return is_running(self._request)
+
+    @property
+    def was_preempted(self) -> bool:
+        return self._request.num_preemptions > 0
+
+    def reason_to_run_exactly(self) -> FallbackReason | None:
+        request, params = self._request, cast(vllm.SamplingParams, self._request.sampling_params)
+        reasons = {
+            FallbackReason.PROMPT_EMBEDS: request.prompt_embeds is not None,
+            FallbackReason.MULTIMODAL: request.mm_features,
+            FallbackReason.PROMPT_LOGPROBS: params.prompt_logprobs is not None
+            or getattr(params, "prompt_logprob_token_ids", None) is not None,
+            FallbackReason.SKIP_READING_PREFIX_CACHE: params.skip_reading_prefix_cache,
+            FallbackReason.KV_TRANSFER: request.kv_transfer_params,
+            FallbackReason.STREAMING_INPUT: request.resumable,
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)
+
+    def with_spans(self, spans: list[Interval]) -> RequestWithSpans:
+        request = cast(RequestWithSpans, self._request)
+        request.spans = spans
+        return request
+
+    def rehash_from(self, block_index: int, hasher: ApproximateHasher) -> None:
+        del self._request.block_hashes[block_index:]
+        self._request._block_hasher = hasher
+        self._request.update_block_hashes()
+
+    def block_ids(self) -> Blocks:
+        return self._manager.get_block_ids(self.request_id)
+
+    def publish_blocks(self, num_tokens: int) -> None:
+        self._manager.cache_blocks(self._request, num_tokens)
+
+    def unpublish_blocks_from(self, block_index: int) -> None:
+        self._manager.evict_blocks({block for table in self.block_ids() for block in table[block_index:]})
+
+    def count_cached_tokens(self, spliced: int = 0, holes: int = 0) -> None:
+        if own := self._request.prefill_stats:
+            external = max(own.num_external_cached_tokens - holes, 0)
+            own.set(own.num_prompt_tokens, own.num_local_cached_tokens + spliced, external)
+        if spliced and self._manager.prefix_cache_stats:
+            self._manager.prefix_cache_stats.hits += spliced
+        # An asynchronous load was reported steps ago, and a counter cannot be lowered.
+        if holes and (loads := self._scheduler.connector_prefix_cache_stats) and loads.hits >= holes:
+            loads.hits -= holes
+            by_source = getattr(loads, "hits_by_source", {})
+            for source, hits in by_source.items():
+                by_source[source], holes = max(hits - holes, 0), max(holes - hits, 0)
+
+
+class PoolAdapter:
+    def __init__(self, scheduler: vllm.Scheduler) -> None:
+        self._scheduler, self._pool = scheduler, scheduler.kv_cache_manager.block_pool
+        self._managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+        self._filler = max(settings.PAD_TOKEN.read(), 0)
+        self.block_size, self.num_groups = scheduler.block_size, len(self._managers)
+        # Block 0 is vLLM's null block.
+        self.num_usable_blocks = scheduler.kv_cache_config.num_blocks - 1
+
+    @property
+    def num_free_blocks(self) -> int:
+        return self._pool.get_num_free_blocks()
+
+    def take_cached(self, hashes: Sequence[bytes]) -> BlockTables:
+        groups = list(range(self.num_groups))
+        found = []
+        for block_hash in hashes:
+            in_each_group = self._pool.get_cached_block(block_hash, groups)
+            if in_each_group is None:
+                break
+            found.append(in_each_group)
+        tables = [[in_each_group[group] for in_each_group in found] for group in groups]
+        for table in tables:
+            self._pool.touch(table)
+        return tables
+
+    def extend(self, tables: BlockTables, length: int) -> None:
+        for manager, table in zip(self._managers, tables, strict=True):
+            new = self._pool.get_new_blocks(length - len(table))
+            table += new
+            if self._scheduler.needs_kv_cache_zeroing:
+                manager.new_block_ids.extend(block.block_id for block in new)
+
+    def publish(self, document: Document, tables: BlockTables, first: int, end: int) -> None:
+        # The pool takes hashes only from a request, and only for full blocks.
+        tokens = document.tokens.tolist() + [self._filler] * (-len(document.tokens) % self.block_size)
+        request = unqueued_request(f"span-source-{document.key.hex()}", tokens)
+        request.block_hashes = document.hashes
+        for group, table in enumerate(tables):
+            self._pool.cache_full_blocks(request, table, first, end, self.block_size, group)
+
+    def free(self, tables: BlockTables) -> None:
+        scheduler = self._scheduler
+        blocks = [block for in_each_group in zip(*tables, strict=True) for block in in_each_group]
+        if scheduler.defer_block_free and scheduler.sched_step_seq > scheduler.processed_step_seq:
+            # A step that reads these is still running, and a connector could load into them at any time.
+            scheduler.deferred_frees.append((scheduler.sched_step_seq, blocks))
+        else:
+            # The end of a document is evicted first, since it is no use without the beginning.
+            self._pool.free_blocks(reversed(blocks))
+
+
+class LimitsAdapter:
+    def __init__(self, scheduler: vllm.Scheduler) -> None:
+        self._scheduler = scheduler
+
+    @property
+    def num_free_rows(self) -> int:
+        scheduler = self._scheduler
+        limit = getattr(scheduler, "max_num_active_reqs", scheduler.max_num_running_reqs)
+        return limit - len(scheduler.running) - scheduler.num_waiting_for_streaming_input
+
+    @property
+    def longest_prefill(self) -> int:
+        requests = self._scheduler.requests.values()
+        return max((r.num_tokens for r in requests if r.num_computed_tokens < r.num_prompt_tokens), default=0)
+
+    def num_tokens_for_one_request(self, num_scheduled_tokens: int) -> int:
+        scheduler, config = self._scheduler, self._scheduler.scheduler_config
+        if scheduler.use_pp:
+            # vLLM can lower a step's budget to balance the pipeline, and does not say by how much.
+            return 0
+        left = min(scheduler.max_num_scheduled_tokens, config.max_num_batched_tokens) - num_scheduled_tokens
+        return min(left, config.long_prefill_token_threshold or left)

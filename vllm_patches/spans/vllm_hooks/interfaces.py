@@ -1,0 +1,206 @@
+"""The attributes of vLLM's objects that the span cache relies on.
+
+Each Protocol stands for one of vLLM's classes. mypy checks the hooks against it, the engine checks the live
+objects against it at its start, and `make compatibility` checks the source of every release.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, MutableSequence, Sequence
+from enum import Enum
+from typing import Any, Protocol, TypeVar
+
+from vllm_patches.spans.planning.step import Blocks
+from vllm_patches.spans.store.pool import Block
+
+T = TypeVar("T", bound=type)
+
+# From each Protocol to vLLM's class, as "module:Class".
+VLLM_CLASSES: dict[type, str] = {}
+
+
+def describes(vllm_class: str) -> Callable[[T], T]:
+    def record(protocol: T) -> T:
+        VLLM_CLASSES[protocol] = vllm_class
+        return protocol
+
+    return record
+
+
+def attributes_of(protocol: type) -> list[str]:
+    methods = [name for name, value in vars(protocol).items() if callable(value) and "__" not in name]
+    return [*vars(protocol).get("__annotations__", ()), *methods]
+
+
+def missing_attributes(*pairs: tuple[type, object]) -> list[str]:
+    """For pairs of a Protocol and an object, what each object lacks, as "Class.attribute"."""
+    return [
+        f"{type(instance).__name__}.{name}"
+        for protocol, instance in pairs
+        for name in attributes_of(protocol)
+        if not hasattr(instance, name)
+    ]
+
+
+@describes("vllm.sampling_params:SamplingParams")
+class SamplingParams(Protocol):
+    extra_args: dict[str, Any] | None
+    prompt_logprobs: int | None
+    skip_reading_prefix_cache: bool | None
+
+
+@describes("vllm.lora.request:LoRARequest")
+class LoRARequest(Protocol):
+    lora_name: str
+    lora_path: str
+    lora_int_id: int
+    load_inplace: bool
+
+
+@describes("vllm.v1.metrics.stats:PrefillStats")
+class PrefillStats(Protocol):
+    num_prompt_tokens: int
+    num_local_cached_tokens: int
+    num_external_cached_tokens: int
+
+    def set(self, prompt_tokens: int, local_cached: int, external_cached: int, /) -> None: ...
+
+
+@describes("vllm.v1.metrics.stats:PrefixCacheStats")
+class PrefixCacheStats(Protocol):
+    hits: int
+
+
+@describes("vllm.v1.request:Request")
+class Request(Protocol):
+    request_id: str
+    status: Enum
+    sampling_params: SamplingParams | None
+    prompt_token_ids: list[int]
+    all_token_ids: Sequence[int]
+    num_prompt_tokens: int
+    num_tokens: int
+    num_computed_tokens: int
+    num_preemptions: int
+    prompt_embeds: object
+    mm_features: Sequence[object]
+    kv_transfer_params: Mapping[str, object] | None
+    resumable: bool
+    lora_request: LoRARequest | None
+    trace_headers: Mapping[str, str] | None
+    prefill_stats: PrefillStats | None
+    block_hashes: list[bytes]
+    _block_hasher: Callable[[Any], list[bytes]] | None
+
+    def update_block_hashes(self) -> None: ...
+
+
+@describes("vllm.v1.core.block_pool:BlockPool")
+class BlockPool(Protocol):
+    hash_block_size: int
+
+    def get_num_free_blocks(self) -> int: ...
+    def get_cached_block(self, block_hash: bytes, groups: list[int], /) -> list[Block] | None: ...
+    def get_new_blocks(self, num_blocks: int, /) -> list[Block]: ...
+    def touch(self, blocks: Sequence[Block], /) -> None: ...
+    def free_blocks(self, blocks: Iterable[Block], /) -> None: ...
+    def cache_full_blocks(
+        self, request: Request, blocks: list[Block], first: int, end: int, block_size: int, group: int, /
+    ) -> None: ...
+
+
+@describes("vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager")
+class GroupManager(Protocol):
+    block_size: int
+    new_block_ids: list[int]
+
+
+@describes("vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator")
+class Coordinator(Protocol):
+    single_type_managers: Sequence[GroupManager]
+
+
+@describes("vllm.v1.core.kv_cache_manager:KVCacheManager")
+class KVCacheManager(Protocol):
+    block_pool: BlockPool
+    coordinator: Coordinator
+    prefix_cache_stats: PrefixCacheStats | None
+
+    def get_block_ids(self, request_id: str, /) -> Blocks: ...
+    def cache_blocks(self, request: Request, num_computed_tokens: int, /) -> None: ...
+    def evict_blocks(self, block_ids: set[int], /) -> None: ...
+
+
+@describes("vllm.v1.kv_cache_interface:KVCacheConfig")
+class KVCacheConfig(Protocol):
+    num_blocks: int
+    kv_cache_groups: Sequence[object]
+
+
+@describes("vllm.config.scheduler:SchedulerConfig")
+class SchedulerConfig(Protocol):
+    max_num_batched_tokens: int
+    long_prefill_token_threshold: int
+
+
+@describes("vllm.v1.core.sched.scheduler:Scheduler")
+class Scheduler(Protocol):
+    vllm_config: Any
+    scheduler_config: SchedulerConfig
+    kv_cache_config: KVCacheConfig
+    kv_cache_manager: KVCacheManager
+    connector: Any
+    connector_prefix_cache_stats: PrefixCacheStats | None
+    block_size: int
+    max_model_len: int
+    max_num_scheduled_tokens: int
+    max_num_running_reqs: int
+    num_waiting_for_streaming_input: int
+    use_pp: bool
+    requests: Mapping[str, Request]
+    running: Sequence[Request]
+    needs_kv_cache_zeroing: bool
+    defer_block_free: bool
+    sched_step_seq: int
+    processed_step_seq: int
+    deferred_frees: MutableSequence[tuple[int, list[Block]]]
+
+
+@describes("vllm.v1.core.sched.output:NewRequestData")
+class NewRequestData(Protocol):
+    req_id: str
+    prompt_token_ids: list[int]
+    prefill_token_ids: list[int]
+    sampling_params: SamplingParams | None
+    block_ids: Blocks
+    num_computed_tokens: int
+
+
+@describes("vllm.v1.core.sched.output:SchedulerOutput")
+class SchedulerOutput(Protocol):
+    scheduled_new_reqs: list[NewRequestData]
+    scheduled_cached_reqs: Any
+    num_scheduled_tokens: dict[str, int]
+    total_num_scheduled_tokens: int
+    finished_req_ids: set[str]
+    preempted_req_ids: set[str] | None
+
+
+@describes("vllm.v1.engine:EngineCoreOutput")
+class EngineCoreOutput(Protocol):
+    request_id: str
+    trace_headers: Mapping[str, str] | None
+    prefill_stats: PrefillStats | None
+
+
+@describes("vllm.v1.worker.gpu.states:RequestState")
+class RunnerRequests(Protocol):
+    req_id_to_index: Mapping[str, int]
+    all_token_ids: Any
+    prefill_len: Any
+
+
+@describes("vllm.v1.worker.gpu.model_runner:GPUModelRunner")
+class ModelRunner(Protocol):
+    req_states: RunnerRequests
+    prepare_inputs: Callable[..., object]
+
+    def _remove_request(self, request_id: str, /) -> bool: ...

@@ -1,0 +1,40 @@
+"""Keeping sources and approximate blocks out of vLLM's KV events.
+
+Routers index these events by their tokens. They would take our blocks for exact ones, and predict prefix hits
+that the engine cannot give.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from vllm_patches.spans.planning.keys import HASH_SUFFIX
+
+# The fields of an event that have an entry for each block.
+_PER_BLOCK = ("block_hashes", "extra_keys", "lookahead_token_ids")
+_SUFFIX_AS_NUMBER = int.from_bytes(HASH_SUFFIX, "big")
+
+
+def take_events(original: Callable[..., list[Any]], self: object) -> list[Any]:
+    events = original(self)
+    return [event for event in events if _drop_our_blocks(event)] if events else events
+
+
+def _drop_our_blocks(event: Any) -> bool:
+    """Returns whether anything is left. In an event, exact blocks always come before ours."""
+    hashes = getattr(event, "block_hashes", None) or ()
+    num_ours = sum(map(_is_ours, hashes))
+    if not num_ours:
+        return True
+    num_exact = len(hashes) - num_ours
+    if hasattr(event, "token_ids"):
+        event.token_ids = event.token_ids[: max(len(event.token_ids) - num_ours * event.block_size, 0)]
+    for name in _PER_BLOCK:
+        if entries := getattr(event, name, None):
+            setattr(event, name, entries[:num_exact])
+    return num_exact > 0
+
+
+def _is_ours(block_hash: bytes | int) -> bool:
+    return (
+        block_hash.endswith(HASH_SUFFIX) if isinstance(block_hash, bytes) else block_hash == _SUFFIX_AS_NUMBER
+    )

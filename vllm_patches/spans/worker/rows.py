@@ -1,0 +1,45 @@
+"""The rows of a step, as requests that live in the model runner for one forward pass.
+
+vLLM gives each request one row, of consecutive tokens. A step of ours has a row for each run and each
+source. So all of them but the request's very last become virtual requests, which share its blocks.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from vllm_patches.spans.planning.step import Blocks, Step
+
+
+class BatchRow(NamedTuple):
+    """`tokens` are those at positions [start, end). They are None if the row is the real request."""
+
+    request_id: str
+    start: int
+    end: int
+    tokens: Sequence[int] | None
+    block_ids: Blocks
+
+
+class VirtualRequests:
+    def __init__(self, block_size: int) -> None:
+        self._block_size = block_size
+        self._ids: list[str] = []
+
+    def rows_of(self, request_id: str, token_ids: Sequence[int], step: Step) -> Iterator[BatchRow]:
+        """The last row always takes the request's id, since vLLM expects a result under that id."""
+        *others, last = step.rows
+        ids = [f"\0span-row-{len(self._ids) + index}" for index in range(len(others))]
+        self._ids += ids
+        for row_id, row in zip([*ids, request_id], step.rows, strict=True):
+            if step.is_last and row is last:
+                yield BatchRow(row_id, row.start, row.end, None, step.block_ids)
+                continue
+            tokens = token_ids[row.start : row.end] if row.tokens is None else row.tokens
+            num_blocks = -(-row.end // self._block_size)
+            tables = tuple(table[:num_blocks] for table in row.block_ids or step.block_ids)
+            yield BatchRow(row_id, row.start, row.end, tokens, tables)
+
+    def take_ids(self) -> list[str]:
+        """Those of the last step, which the model runner must now forget."""
+        ids, self._ids = self._ids, []
+        return ids
