@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from vllm_patches.spans.fallbacks import FallbackReason
+from vllm_patches.spans.fallbacks import FallbackReason, IgnoredMarker
 from vllm_patches.spans.vllm_hooks import metrics, targets
 
 ROOT = Path(__file__).parents[2]
@@ -64,10 +64,13 @@ def test_a_target_lists_the_parameters_that_its_wrapper_uses(target):
     assert sorted(target.params) == sorted(positional + by_keyword)
 
 
-def test_the_docs_give_every_fallback_reason_with_its_description():
-    page = (ROOT / "docs" / "span-cache-support.md").read_text()
+@pytest.mark.parametrize(
+    ("reasons", "name"), [(FallbackReason, "span-cache-support.md"), (IgnoredMarker, "marking-spans.md")]
+)
+def test_the_docs_give_every_reason_with_its_description(reasons, name):
+    page = re.split(r"\| `?[Rr]eason`? \|", (ROOT / "docs" / name).read_text(), maxsplit=1)[1]
     rows = dict(re.findall(r"^\| `(\w+)` \| (.+) \|$", page, re.MULTILINE))
-    assert rows == {reason.label: reason.description for reason in FallbackReason}
+    assert rows == {reason.label: reason.description for reason in reasons}
 
 
 def test_the_docs_name_every_counter():
