@@ -18,6 +18,7 @@ def test_a_replaced_wrapper_fails_the_patch_with_one_warning_at_the_start(regist
     ours = first().double
     first().double = functools.wraps(ours)(lambda x: 2 * x)
     start()
+    registry.apply_all()
     start()
     (warning,) = (line for line in log if line.startswith("WARNING"))
     assert "double has been replaced by" in warning

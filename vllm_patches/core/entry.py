@@ -83,7 +83,8 @@ class Entry:
         elif self.status().state in BROKEN and not (self.application and self.application.is_changing_vllm):
             self.application = None
         self.configuration = configuration
-        self.warned_of.clear()
+        # Of what is still wrong, one warning is enough. Anything else may be reported anew.
+        self.warned_of &= {self.application.replaced_wrapper()} if self.application else set()
 
     def arm(self) -> None:
         if self.patch and not (self.application or self.configuration.why_off or self.configuration.problem):
