@@ -22,6 +22,7 @@ from vllm_patches.spans.scheduler.admission import Admission
 from vllm_patches.spans.scheduler.planner import Planner
 from vllm_patches.spans.vllm_hooks import arguments, connector, effect, interfaces, support, targets, worker
 from vllm_patches.spans.vllm_hooks.adapters import LimitsAdapter, PoolAdapter
+from vllm_patches.spans.vllm_hooks.data_parallel import wait_for_other_ranks
 from vllm_patches.spans.vllm_hooks.engine import SpanCache, span_cache_of
 from vllm_patches.spans.vllm_hooks.support import Obstacle
 
@@ -92,7 +93,7 @@ def _attach_unready(scheduler: interfaces.Scheduler, engine: object = None) -> S
 
 def _start(engine: Any, scheduler: interfaces.Scheduler) -> None:
     cache, config = _attach_unready(scheduler, engine), engine.vllm_config
-    obstacle = _find_obstacle(cache)
+    obstacle = _find_obstacle(cache) or wait_for_other_ranks(engine)
     reports = [] if obstacle else _run_self_check(engine)
     obstacle = obstacle or _obstacle_in(reports)
     if obstacle:
