@@ -47,7 +47,7 @@ class Reuse:
             return self._by_count(max(own, key=lambda count: count.tokens))
         # What follows could come of other clients' requests, or of chance. So first: are ours spliced at all?
         if not markers_change_answers():
-            return self._failure("Marked requests get the very answers of unmarked ones.")
+            return self._failure("Marked requests get the same answers as unmarked ones.")
         # With one rank, whoever's tokens were reused, it is the same cache that reused them.
         if counts and self._server.rank is None:
             return self._by_count(min(counts, key=lambda count: count.tokens))
