@@ -87,7 +87,7 @@ class SpanCache:
 
 
 def span_cache_of(owner: object) -> SpanCache | None:
-    """Of a scheduler, or of its KV cache manager."""
+    """Of a scheduler, its KV cache manager, or its engine's executor."""
     return getattr(owner, "span_cache", None)
 
 

@@ -1,12 +1,12 @@
 """The engine's start: decide whether this model can be spliced, and say so.
 
 An engine in a process of its own loads plugins from inside `EngineCore.__init__`, so a wrapper on that method
-would miss the only call. These wrap two methods that it calls later: one shows us the engine, and the other
-comes once the scheduler is built.
+would miss the only call. Ray also copies the engine's other methods into its actor class before plugins load.
+So the start hangs on a method of the scheduler, which the engine's constructor calls once it has built one.
 """
 
 import functools
-import weakref
+import traceback
 from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
@@ -28,8 +28,6 @@ from vllm_patches.spans.vllm_hooks.support import Obstacle
 
 Original = Callable[..., Any]
 
-_starting_engines: weakref.WeakSet[Any] = weakref.WeakSet()
-
 
 def initialize_kv_caches(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     from vllm.v1.core.sched.scheduler import Scheduler
@@ -37,9 +35,7 @@ def initialize_kv_caches(original: Original, self: Any, *args: Any, **kwargs: An
     result = original(self, *args, **kwargs)
     registry.set_without_effect(effect.PATCH_NAME, None)
     scheduler_class = self.vllm_config.scheduler_config.get_scheduler_cls()
-    if issubclass(scheduler_class, Scheduler):
-        _starting_engines.add(self)
-    else:
+    if not issubclass(scheduler_class, Scheduler):
         problem = f"its scheduler, {scheduler_class.__name__}, does not extend vLLM's"
         _report(self, Obstacle(FallbackReason.CONFIGURATION, problem))
     return result
@@ -47,13 +43,20 @@ def initialize_kv_caches(original: Original, self: Any, *args: Any, **kwargs: An
 
 def get_kv_connector(original: Original, self: interfaces.Scheduler) -> Any:
     if span_cache_of(self) is None:
-        engine = next((one for one in _starting_engines if getattr(one, "scheduler", None) is self), None)
+        engine = _engine_under_construction()
         if engine is None:
-            attach_after_missed_start(self, "EngineCore._initialize_kv_caches")
+            attach_after_missed_start(self, "Scheduler.get_kv_connector")
         else:
-            _starting_engines.discard(engine)
             _start(engine, self)
     return original(self)
+
+
+def _engine_under_construction() -> Any:
+    from vllm.v1.engine.core import EngineCore
+
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "__init__")
+    built = (frame.f_locals.get("self") for frame in frames)
+    return next((one for one in built if isinstance(one, EngineCore)), None)
 
 
 def attach_after_missed_start(scheduler: interfaces.Scheduler, method: str) -> SpanCache:
@@ -82,8 +85,8 @@ def attach(
     return cache
 
 
-def _attach_unready(scheduler: interfaces.Scheduler, engine: object = None) -> SpanCache:
-    objects = [engine, scheduler, getattr(scheduler, "kv_cache_manager", None)]
+def _attach_unready(scheduler: interfaces.Scheduler, executor: object = None) -> SpanCache:
+    objects = [executor, scheduler, getattr(scheduler, "kv_cache_manager", None)]
     cache = SpanCache(scheduler, WrapperWatch(effect.PATCH_NAME, targets.ENGINE, objects))
     vars(scheduler)["span_cache"] = cache
     if getattr(scheduler, "connector", None) is not None:
@@ -92,7 +95,7 @@ def _attach_unready(scheduler: interfaces.Scheduler, engine: object = None) -> S
 
 
 def _start(engine: Any, scheduler: interfaces.Scheduler) -> None:
-    cache, config = _attach_unready(scheduler, engine), engine.vllm_config
+    cache, config = _attach_unready(scheduler, engine.model_executor), engine.vllm_config
     obstacle = _find_obstacle(cache) or wait_for_other_ranks(engine)
     reports = [] if obstacle else _run_self_check(engine)
     obstacle = obstacle or _obstacle_in(reports)
@@ -104,6 +107,7 @@ def _start(engine: Any, scheduler: interfaces.Scheduler) -> None:
         return
     limits = [report.max_context_tokens for report in reports if report.max_context_tokens is not None]
     attach(scheduler, arguments.gap_policy(config), _anchor(config.model_config), min(limits, default=None))
+    engine.model_executor.span_cache = cache
     cache.lost_in_workers = functools.partial(_lost_in_workers, engine.model_executor)
     _announce(config, reports)
 

@@ -11,6 +11,7 @@ _RENDERER = "vllm.renderers.base"
 _ONLINE_RENDERER = "vllm.renderers.online_renderer"
 _LOGGERS = "vllm.v1.metrics.loggers"
 _CORE = "vllm.v1.engine.core"
+_EXECUTOR = "vllm.v1.executor.abstract"
 _SCHEDULER = "vllm.v1.core.sched.scheduler"
 _KV_CACHE_MANAGER = "vllm.v1.core.kv_cache_manager"
 _MODEL_RUNNER = "vllm.v1.worker.gpu.model_runner"
@@ -120,8 +121,8 @@ METRICS = (
 )
 
 ENGINE = (
-    Target(_CORE, "EngineCore.add_lora", wrap=f"{_lora}:add_lora", params=["lora_request"]),
-    Target(_CORE, "EngineCore.remove_lora", wrap=f"{_lora}:remove_lora", params=["lora_id"]),
+    Target(_EXECUTOR, "Executor.add_lora", wrap=f"{_lora}:add_lora", params=["lora_request"]),
+    Target(_EXECUTOR, "Executor.remove_lora", wrap=f"{_lora}:remove_lora", params=["lora_id"]),
     Target(_CORE, "EngineCore._initialize_kv_caches", wrap=f"{_start}:initialize_kv_caches"),
     Target(_SCHEDULER, "Scheduler.get_kv_connector", wrap=f"{_start}:get_kv_connector"),
     Target(_SCHEDULER, "Scheduler.add_request", wrap=f"{_scheduler}:add_request", params=["request"]),
