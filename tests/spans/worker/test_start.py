@@ -49,6 +49,14 @@ def llm(tiny):
         yield llm
 
 
+@pytest.fixture
+def runner(llm):
+    """Without the guard that the last start put on it, which would refuse a new start's pass."""
+    (runner,) = llm.collective_rpc(lambda worker: worker.model_runner)
+    vars(runner).pop("prepare_inputs", None)
+    return runner
+
+
 def prepare_again(llm):
     from vllm_patches.spans.vllm_hooks.worker_start import prepare
 
@@ -56,8 +64,13 @@ def prepare_again(llm):
     return report
 
 
+def test_an_attribute_that_vllm_has_dropped_is_named(llm, runner, monkeypatch):
+    monkeypatch.delattr(runner, "attn_groups")
+    assert prepare_again(llm).failure == f"this vLLM has no {type(runner).__name__}.attn_groups"
+
+
 @pytest.mark.parametrize("mode", ["warn", "error"])
-def test_the_self_check_trips_neither_of_vllms_monitors_and_leaves_both_armed(llm, monkeypatch, mode):
+def test_the_self_check_trips_neither_of_vllms_monitors_and_leaves_both_armed(llm, runner, monkeypatch, mode):
     import torch
     import triton
     from vllm.utils import gpu_sync_debug, jit_monitor
@@ -91,8 +104,7 @@ def test_the_self_check_trips_neither_of_vllms_monitors_and_leaves_both_armed(ll
     def noisy(function):
         return lambda *args, **kwargs: (compile_a_kernel(), wait_for_the_gpu(), function(*args, **kwargs))[-1]
 
-    (runner,) = llm.collective_rpc(lambda worker: worker.model_runner)
-    monkeypatch.setattr(runner, "prepare_inputs", noisy(runner.prepare_inputs))
+    runner.prepare_inputs = noisy(runner.prepare_inputs)
     monkeypatch.setattr(triton_splice.Launch, "__call__", noisy(triton_splice.Launch.__call__))
     monkeypatch.setattr("vllm_patches.spans.worker.self_check.KERNEL_DEVICES", ("cpu", "cuda"))
     report = prepare_again(llm)
@@ -122,7 +134,9 @@ def test_the_self_check_trips_neither_of_vllms_monitors_and_leaves_both_armed(ll
     ],
     ids=str,
 )
-def test_rows_are_limited_only_where_trtllm_prefill_dequantises(llm, monkeypatch, differences, limited):
+def test_rows_are_limited_only_where_trtllm_prefill_dequantises(
+    llm, runner, monkeypatch, differences, limited
+):
     import torch
     import vllm
 
@@ -135,12 +149,12 @@ def test_rows_are_limited_only_where_trtllm_prefill_dequantises(llm, monkeypatch
     builder.attention_config = SimpleNamespace(use_trtllm_attention=builder.forced)
     backend = SimpleNamespace(get_name=lambda: builder.backend)
     flashinfer = SimpleNamespace(backend=backend, get_metadata_builder=lambda: builder, layer_names=[])
+    flashinfer.kv_cache_spec = None
     monkeypatch.setattr("vllm.utils.flashinfer.supports_trtllm_attention", lambda **_: builder.has_trtllm)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1 << 30, 80 << 30))
-    # The stand-in joins the runner's groups once the pass is over.
-    (runner,) = llm.collective_rpc(lambda worker: worker.model_runner)
 
     def no_wrapper_is_lost(runner):
+        """The stand-in joins the runner's groups here, once the pass is over."""
         monkeypatch.setattr(runner, "attn_groups", [*runner.attn_groups, [flashinfer]])
         return ""
 

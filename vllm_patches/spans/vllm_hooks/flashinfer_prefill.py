@@ -4,20 +4,17 @@ TRT-LLM's prefill kernel cannot take 16-bit queries with an fp8 cache. vLLM then
 every prefill row into a new tensor, in which all rows are as long as the longest.
 """
 
-from typing import Any
-
 import torch
 
+from vllm_patches.spans.vllm_hooks.interfaces import FlashInferBuilder, ModelRunner
+from vllm_patches.spans.vllm_hooks.layers import attention_groups, require_attributes
 from vllm_patches.spans.worker import context_limit
 
 
-def max_context_tokens(runner: Any) -> int | None:
-    builders = [
-        group.get_metadata_builder()
-        for groups in runner.attn_groups
-        for group in groups
-        if group.backend.get_name() == "FLASHINFER"
-    ]
+def max_context_tokens(runner: ModelRunner) -> int | None:
+    groups = (group for group in attention_groups(runner) if group.backend.get_name() == "FLASHINFER")
+    builders: list[FlashInferBuilder] = [group.get_metadata_builder() for group in groups]
+    require_attributes(*((FlashInferBuilder, builder) for builder in builders))
     copying = [builder for builder in builders if _copies_contexts(builder)]
     if not copying:
         return None
@@ -36,7 +33,7 @@ def max_context_tokens(runner: Any) -> int | None:
     )
 
 
-def _copies_contexts(builder: Any) -> bool:
+def _copies_contexts(builder: FlashInferBuilder) -> bool:
     from vllm.utils.flashinfer import use_trtllm_attention
 
     if not builder.cache_dtype.startswith("fp8") or builder.q_data_type_prefill.itemsize == 1:

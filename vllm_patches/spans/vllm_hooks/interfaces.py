@@ -6,10 +6,13 @@ objects against it at its start, and `make compatibility` checks the source of e
 
 from collections.abc import Callable, Iterable, Mapping, MutableSequence, Sequence
 from enum import Enum
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from vllm_patches.spans.planning.step import Blocks
 from vllm_patches.spans.store.pool import Block
+
+if TYPE_CHECKING:
+    import torch
 
 T = TypeVar("T", bound=type)
 
@@ -129,10 +132,16 @@ class KVCacheManager(Protocol):
     def evict_blocks(self, block_ids: set[int], /) -> None: ...
 
 
+class KVCacheGroup(Protocol):
+    """Only live objects are checked, since the class was `KVCacheGroupSpec` before vLLM 0.35."""
+
+    layer_names: Sequence[str]
+
+
 @describes("vllm.v1.kv_cache_interface:KVCacheConfig")
 class KVCacheConfig(Protocol):
     num_blocks: int
-    kv_cache_groups: Sequence[object]
+    kv_cache_groups: Sequence[KVCacheGroup]
 
 
 @describes("vllm.config.scheduler:SchedulerConfig")
@@ -198,9 +207,84 @@ class RunnerRequests(Protocol):
     prefill_len: Any
 
 
+@describes("vllm.model_executor.layers.attention.attention:Attention")
+class Attention(Protocol):
+    kv_cache: "torch.Tensor"
+    kv_cache_dtype: str
+    kv_sharing_target_layer_name: str | None
+    num_kv_heads: int
+    head_size: int
+    head_size_v: int
+
+
+@describes("vllm.v1.kv_cache_interface:AttentionSpec")
+class AttentionSpec(Protocol):
+    num_head_slots: int | None
+
+
+@describes("vllm.v1.attention.backend:AttentionBackend")
+class AttentionBackend(Protocol):
+    def get_name(self) -> str: ...
+
+
+@describes("vllm.v1.worker.utils:AttentionGroup")
+class AttentionGroup(Protocol):
+    backend: AttentionBackend
+    layer_names: Sequence[str]
+    kv_cache_spec: AttentionSpec
+
+    def get_metadata_builder(self) -> Any: ...
+
+
+@describes("vllm.config.attention:AttentionConfig")
+class AttentionConfig(Protocol):
+    use_trtllm_attention: bool | None
+
+
+@describes("vllm.v1.attention.backends.flashinfer:FlashInferMetadataBuilder")
+class FlashInferBuilder(Protocol):
+    attention_config: AttentionConfig
+    cache_dtype: str
+    q_data_type_prefill: "torch.dtype"
+    num_qo_heads: int
+    num_kv_heads: int
+    head_dim: int
+    page_size: int
+    has_sinks: bool
+
+
+@describes("vllm.config.compilation:CompilationConfig")
+class CompilationConfig(Protocol):
+    static_forward_context: Mapping[str, Attention]
+
+
+@describes("vllm.v1.worker.gpu.kv_connector:KVConnector")
+class RunnerConnector(Protocol):
+    def set_disabled(self, disabled: bool, /) -> None: ...
+
+
 @describes("vllm.v1.worker.gpu.model_runner:GPUModelRunner")
 class ModelRunner(Protocol):
     req_states: RunnerRequests
     prepare_inputs: Callable[..., object]
+    device: "torch.device"
+    model_state: object
+    vocab_size: int
+    max_model_len: int
+    max_num_reqs: int
+    max_num_tokens: int
+    kv_cache_config: KVCacheConfig
+    compilation_config: CompilationConfig
+    attn_groups: Sequence[Sequence[AttentionGroup]]
+    kv_connector: RunnerConnector
 
+    def get_model(self) -> "torch.nn.Module": ...
     def _remove_request(self, request_id: str, /) -> bool: ...
+
+
+@describes("vllm.v1.worker.gpu_worker:Worker")
+class Worker(Protocol):
+    model_runner: ModelRunner
+
+    def execute_model(self, scheduler_output: SchedulerOutput, /) -> object: ...
+    def sample_tokens(self, grammar_output: None, /) -> object: ...

@@ -1,34 +1,55 @@
 """Reads the loaded model: its attention layers' caches, and its rotary frequencies."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
 from vllm_patches.spans.kv.layout import Declared, Layer, recognise
+from vllm_patches.spans.vllm_hooks.interfaces import (
+    Attention,
+    AttentionGroup,
+    AttentionSpec,
+    KVCacheGroup,
+    ModelRunner,
+    missing_attributes,
+)
 from vllm_patches.spans.worker.self_check import Failed
 
 
-def attention_layers(runner: Any) -> Iterator[tuple[int, str, Any]]:
+def require_attributes(*pairs: tuple[type, object]) -> None:
+    """Each object must have all that its Protocol lists."""
+    if missing := missing_attributes(*pairs):
+        raise Failed(f"this vLLM has no {', '.join(missing)}")
+
+
+def attention_groups(runner: ModelRunner) -> Iterator[AttentionGroup]:
+    """Layers that share a backend and the form of their cache."""
+    for groups in runner.attn_groups:
+        for group in groups:
+            require_attributes((AttentionGroup, group))
+            yield group
+
+
+def attention_layers(runner: ModelRunner) -> Iterator[tuple[int, str, Attention]]:
     """Each of this worker's attention modules, after its KV cache group and its name."""
     for number, group in enumerate(runner.kv_cache_config.kv_cache_groups):
+        require_attributes((KVCacheGroup, group))
         for name in group.layer_names:
             yield number, name, runner.compilation_config.static_forward_context[name]
 
 
-def cache_layers(runner: Any, block_size: int) -> Iterator[Layer]:
+def cache_layers(runner: ModelRunner, block_size: int) -> Iterator[Layer]:
     """The layers that have a cache of their own. Calibration has yet to find their RoPE."""
-    attention_groups = {
-        name: group for groups in runner.attn_groups for group in groups for name in group.layer_names
-    }
+    groups = {name: group for group in attention_groups(runner) for name in group.layer_names}
     for cache_group, name, attention in attention_layers(runner):
-        if getattr(attention, "kv_sharing_target_layer_name", None):
+        group = groups[name]
+        require_attributes((Attention, attention), (AttentionSpec, group.kv_cache_spec))
+        if attention.kv_sharing_target_layer_name:
             continue
-        group = attention_groups[name]
         declared = Declared(
             attention.num_kv_heads,
             attention.head_size,
-            getattr(attention, "head_size_v", attention.head_size),
+            attention.head_size_v,
             repacked=group.kv_cache_spec.num_head_slots is not None,
         )
         recognised = recognise(_typed_cache(attention), declared, block_size)
@@ -40,7 +61,7 @@ def cache_layers(runner: Any, block_size: int) -> Iterator[Layer]:
         yield Layer(*recognised, group=cache_group, name=name)
 
 
-def _typed_cache(attention: Any) -> torch.Tensor:
+def _typed_cache(attention: Attention) -> torch.Tensor:
     """vLLM keeps an fp8 cache as bytes. Which e4m3 they are depends on the GPU."""
     from vllm.platforms import current_platform
 

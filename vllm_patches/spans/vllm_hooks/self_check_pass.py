@@ -2,12 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
 from vllm_patches.spans.planning.step import Blocks, Row, Step
+from vllm_patches.spans.vllm_hooks.interfaces import ModelRunner, Worker
 from vllm_patches.spans.vllm_hooks.layers import attention_layers
 from vllm_patches.spans.vllm_hooks.outputs import prefill_only
 from vllm_patches.spans.worker import repeated_prompt
@@ -16,7 +16,7 @@ from vllm_patches.spans.worker.self_check import Failed
 _REQUEST_ID = "span-self-check"
 
 
-def compute_repeated_prompt(worker: Any, block_size: int) -> tuple[Blocks, int]:
+def compute_repeated_prompt(worker: Worker, block_size: int) -> tuple[Blocks, int]:
     """Returns the prompt's blocks and length. It is computed as a source is, so that path is checked too."""
     runner = worker.model_runner
     block_ids, length = _borrow_blocks(runner, block_size)
@@ -51,7 +51,7 @@ def compute_repeated_prompt(worker: Any, block_size: int) -> tuple[Blocks, int]:
     return block_ids, length
 
 
-def _borrow_blocks(runner: Any, block_size: int) -> tuple[Blocks, int]:
+def _borrow_blocks(runner: ModelRunner, block_size: int) -> tuple[Blocks, int]:
     """The pool is still empty, so any blocks will do but block 0, vLLM's null block."""
     num_groups = len(runner.kv_cache_config.kv_cache_groups)
     room = (runner.kv_cache_config.num_blocks - 1) // num_groups * block_size
@@ -64,7 +64,7 @@ def _borrow_blocks(runner: Any, block_size: int) -> tuple[Blocks, int]:
 
 
 @contextlib.contextmanager
-def _without_connector(runner: Any) -> Iterator[None]:
+def _without_connector(runner: ModelRunner) -> Iterator[None]:
     runner.kv_connector.set_disabled(True)
     try:
         yield
@@ -73,7 +73,7 @@ def _without_connector(runner: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_attention_sinks(runner: Any) -> Iterator[None]:
+def _without_attention_sinks(runner: ModelRunner) -> Iterator[None]:
     """A sink's share of attention depends on the position, and with it the next layer's KV would."""
     backends = (getattr(attention, "impl", None) for _, _, attention in attention_layers(runner))
     found = (getattr(backend, "sinks", None) for backend in backends)

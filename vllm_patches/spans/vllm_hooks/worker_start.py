@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -13,7 +12,8 @@ from vllm_patches.spans.kv.moves import moves
 from vllm_patches.spans.planning.step import Step
 from vllm_patches.spans.vllm_hooks import flashinfer_prefill, monitors
 from vllm_patches.spans.vllm_hooks.effect import PATCH_NAME
-from vllm_patches.spans.vllm_hooks.layers import cache_layers, rotary_frequencies
+from vllm_patches.spans.vllm_hooks.interfaces import ModelRunner, RunnerRequests, Worker
+from vllm_patches.spans.vllm_hooks.layers import cache_layers, require_attributes, rotary_frequencies
 from vllm_patches.spans.vllm_hooks.self_check_pass import compute_repeated_prompt
 from vllm_patches.spans.vllm_hooks.worker import attach, lost_wrapper
 from vllm_patches.spans.worker.calibration import calibrate
@@ -22,7 +22,7 @@ from vllm_patches.spans.worker.self_check import Failed, Report, verify
 
 
 @torch.inference_mode()
-def prepare(worker: Any, block_size: int) -> Report:
+def prepare(worker: Worker, block_size: int) -> Report:
     try:
         with monitors.paused():
             return _prepare(worker, block_size)
@@ -32,7 +32,7 @@ def prepare(worker: Any, block_size: int) -> Report:
         return Report(failure=f"the self-check raised {type(error).__name__}: {error}")
 
 
-def _prepare(worker: Any, block_size: int) -> Report:
+def _prepare(worker: Worker, block_size: int) -> Report:
     runner = worker.model_runner
     _require_patched_runner(runner)
     span_worker = attach(runner, block_size)
@@ -55,11 +55,12 @@ def _prepare(worker: Any, block_size: int) -> Report:
     return report
 
 
-def _require_patched_runner(runner: Any) -> None:
+def _require_patched_runner(runner: ModelRunner) -> None:
     (record,) = (record for record in registry.status() if record.name == PATCH_NAME)
     if not layers_of(PATCH_NAME):
         raise Failed(f"in a worker the patch is {record.state}: {record.reason}")
     if not hasattr(runner, "req_states"):
         raise Failed(f"its model runner, {type(runner).__name__}, is not the one that is patched")
+    require_attributes((ModelRunner, runner), (RunnerRequests, runner.req_states))
     if type(runner.model_state).__name__ != "DefaultModelState":
         raise Failed(f"it keeps state outside the KV cache ({type(runner.model_state).__name__})")
