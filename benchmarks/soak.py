@@ -31,6 +31,7 @@ class Result:
     aborted: int = 0
     preemptions: float = 0
     span_hits: float = 0
+    probed_tokens: float = 0
     largest_difference: float = 0
     memory_mib: list[int] = field(default_factory=list)
     alive: bool = False
@@ -45,6 +46,9 @@ def make_request(seed: int) -> dict[str, Any]:
     kind = rng.choice(["spans"] * 6 + ["salted", "plain", "plain", "exact"])
     if kind != "plain":
         body["vllm_xargs"] = case.markers | {"gap_length": rng.choice([0, 4, 32])}
+        if seed % 2:
+            # The default policy, which probes.
+            del body["vllm_xargs"]["gap_length"]
     body |= {"salted": {"cache_salt": "tenant"}, "exact": {"prompt_logprobs": 0}}.get(kind, {})
     return {"prompt": case.tokens, "max_tokens": rng.choice([2, 4, 8, 24]), "extra_body": body}
 
@@ -94,6 +98,7 @@ async def soak(server: Server, requests: int, clients: int) -> Result:
     result.every_block_returned = server.reset()
     result.preemptions = server.metric("num_preemptions_total") - before[0]
     result.span_hits = server.metric("span_cache_hits_total") - before[1]
+    result.probed_tokens = server.metric("span_cache_probed_tokens_total")
     for seed, under_load in answers.items():
         result.every_block_returned &= server.reset()
         alone = await ask(client, seed)
@@ -138,6 +143,7 @@ def main() -> int:
         "the engine died": result.alive,
         "a block leaked": result.every_block_returned,
         "nothing was preempted": result.preemptions > 0,
+        "nothing was probed": result.probed_tokens > 0,
         "an answer differs from its run alone": result.largest_difference < TOLERANCE,
         "memory grew after the first quarter": result.memory_mib[-1] - result.memory_mib[1]
         < MEMORY_GROWTH_MIB,

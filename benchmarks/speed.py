@@ -12,12 +12,14 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 
+from vllm_patches.bench import modes
 from vllm_patches.bench.engine import Engine
 from vllm_patches.bench.samples import MODEL, REVISION
 from vllm_patches.spans.prompt.builder import Prompt
 
 rng = random.Random(0)
 missed: list[str] = []
+DEFAULT = modes.policy("query_aware")
 
 
 def text(length: int) -> list[int]:
@@ -41,13 +43,26 @@ def show(label: str, seconds: float, against: float, target: float = 0) -> None:
     print(f"  {label:44}{seconds:8.3f} s {ratio:6.2f}x{verdict}", flush=True)
 
 
-def latency(engine: Engine, spans: int, gaps: dict[int, float], repeats: int, cold_target: float) -> None:
-    """`gaps` gives each gap its target. Every timed prompt has a new intro, so none is a prefix hit."""
+def latency(
+    engine: Engine,
+    spans: int,
+    gaps: dict[int, float],
+    repeats: int,
+    cold_target: float,
+    default_targets: tuple[float, ...] = (),
+) -> None:
+    """`gaps` gives each gap its target. Every timed prompt has a new intro, so none is a prefix hit.
+
+    `default_targets` are those of the default policy, cold and warm.
+    """
     documents, seconds = [text(500) for _ in range(spans)], defaultdict(list)
     new_tokens = 23 + 32 * spans + 29
     for _ in range(repeats):
         engine.forget()
         seconds["cold"].append(engine.run([prompt_of(documents, text(23))], 32)[1])
+        if default_targets:
+            engine.forget()
+            seconds["cold default"].append(engine.run([prompt_of(documents, text(23))], DEFAULT)[1])
         with engine.stock():
             prompt = prompt_of(documents, text(23))
             seconds["stock"].append(engine.run([prompt])[1])
@@ -57,11 +72,23 @@ def latency(engine: Engine, spans: int, gaps: dict[int, float], repeats: int, co
                 if output.num_cached_tokens != spans * (500 - gap):
                     raise RuntimeError(f"{output.num_cached_tokens} tokens were reused at gap {gap}")
                 seconds[gap].append(took)
+            (output,), took = engine.run([prompt_of(documents, text(23))], DEFAULT)
+            if not 0.8 * 500 * spans < output.num_cached_tokens < 500 * spans:
+                raise RuntimeError(f"{output.num_cached_tokens} tokens were reused by the default policy")
+            seconds["default"].append(took)
             with engine.stock():
                 seconds["floor"].append(engine.floor(prompt, new_tokens))
     median = {key: statistics.median(values) for key, values in seconds.items()}
     print(f"{spans} spans of 500 tokens, {len(prompt.token_ids)} in all: median time to first token")
     show("stock, full prefill", median["stock"], median["stock"])
+    if default_targets:
+        show("cold, the default policy", median["cold default"], median["stock"], default_targets[0])
+    show(
+        "warm, the default policy",
+        median["default"],
+        median["stock"],
+        default_targets[1] if default_targets else 0,
+    )
     show("cold, gap 32", median["cold"], median["stock"], cold_target)
     for gap, target in gaps.items():
         show(f"warm, gap {gap}", median[gap], median["stock"], target)
@@ -73,16 +100,17 @@ def throughput(engine: Engine) -> None:
     documents, intro = [text(300) for _ in range(30)], text(23)
     prompts = [prompt_of(rng.sample(documents, 6), intro) for _ in range(64)]
     seconds = {}
-    for gap in (32, None):
+    for gap in (32, DEFAULT, None):
         with engine.mode(gap):
             engine.forget()
             started = time.perf_counter()
             for start in range(0, len(prompts), 8):
                 engine.run(prompts[start : start + 8], gap, max_tokens=8, ignore_eos=True)
-            seconds[gap] = time.perf_counter() - started
+            seconds[modes.name(gap)] = time.perf_counter() - started
     print("64 requests, 8 at a time, each with 6 of 30 documents of 300 tokens and 8 tokens out, from cold")
-    show("stock, with prefix caching", seconds[None], seconds[None])
-    show("gap 32", seconds[32], seconds[None], 3)
+    show("stock, with prefix caching", seconds["stock"], seconds["stock"])
+    show("the default policy", seconds[modes.name(DEFAULT)], seconds["stock"])
+    show("gap 32", seconds["gap 32"], seconds["stock"], 3)
 
 
 def main() -> int:
@@ -108,7 +136,9 @@ def main() -> int:
     engine.run([prompt_of([text(500) for _ in range(8)], text(23))], 32)
     chosen = arguments.parts or parts
     if "latency" in chosen:
-        latency(engine, 8, {32: 8.5, 16: 0, 0: 25}, arguments.repeats, cold_target=1.1)
+        latency(
+            engine, 8, {32: 8.5, 16: 0, 0: 25}, arguments.repeats, cold_target=1.1, default_targets=(1.0, 7)
+        )
     if "long" in chosen:
         latency(engine, 15, {32: 10}, min(arguments.repeats, 2), cold_target=0)
     if "throughput" in chosen:

@@ -13,12 +13,14 @@ FILES = {
     "test_layout.py",
     "test_models.py",
     "test_processes.py",
+    "test_query_aware.py",
     "test_reuse.py",
     "test_scheduling.py",
     "test_serve_command.py",
     "test_settings.py",
 }
 LEFT_OUT = {
+    "test_two_workers_choose_what_one_does": "needs two GPUs",
     "test_two_workers_match_one": "needs two GPUs",
     "test_two_ray_workers_match_one": "needs two GPUs",
     "test_each_of_two_data_parallel_ranks_reuses_moved_documents": "needs two GPUs",

@@ -14,7 +14,10 @@ ENVIRONMENT = {
     "VLLM_PATCHES_CPU_PLATFORM": "1",
     "VLLM_PATCHES_SPAN_CACHE": "1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # Most tests compare with a reference that is told the gaps. Those of the default policy unset this.
+    "VLLM_V1_SPANS_GAP_LENGTH": "32",
 }
+DEFAULT_POLICY = {"VLLM_V1_SPANS_GAP_LENGTH": ""}
 DEFAULTS = {
     "dtype": "float32",
     "enforce_eager": True,

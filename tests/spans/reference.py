@@ -17,9 +17,20 @@ class Reference:
         )
         self.anchor = anchor
 
-    @torch.no_grad()
     def logprobs(self, prompt, spans, gap, generated):
         """[len(generated), vocabulary]. `spans` are (start, end); `gap` is a length or a set."""
+        return self._run(prompt, spans, gap, generated)[0].logits[0].log_softmax(-1)
+
+    def attention_received(self, prompt, spans, num_question_tokens):
+        """The last layer's attention from the prompt's end to each position, with spans spliced whole."""
+        self.model.set_attn_implementation("eager")
+        output, positions = self._run(prompt, spans, 0, [0], output_attentions=True)
+        self.model.set_attn_implementation("sdpa")
+        weights = output.attentions[-1][0, :, -num_question_tokens:].sum((0, 1))
+        return torch.zeros(len(prompt)).index_add(0, positions.clamp(min=0), weights)
+
+    @torch.no_grad()
+    def _run(self, prompt, spans, gap, generated, **options):
         tokens = [*prompt, *generated[:-1]]
         # Token, place in the prompt, place in its own sequence, that sequence, whether the prompt sees it.
         entries, spliced = [], set()
@@ -52,10 +63,10 @@ class Reference:
         )
         # GPT-J looks positions up in a table, so none may be negative. A common shift changes nothing.
         positions = (position + len(self.anchor))[None]
-        logits = self.model(
-            ids[None], attention_mask=mask, position_ids=positions, logits_to_keep=len(generated)
-        ).logits
-        return logits[0].log_softmax(-1)
+        output = self.model(
+            ids[None], attention_mask=mask, position_ids=positions, logits_to_keep=len(generated), **options
+        )
+        return output, position
 
     def error(self, output, spans, gap):
         """The largest difference in any top log-probability of a vLLM output, at any step."""

@@ -4,6 +4,8 @@ import copy
 import dataclasses
 from collections import Counter, deque
 
+import numpy as np
+import torch
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorMetadata
 from vllm.sampling_params import SamplingParams
@@ -17,8 +19,9 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from tests.spans.runner import Runner
 from vllm_patches.spans.kv.moves import moves
-from vllm_patches.spans.planning.policies import SpanAware
-from vllm_patches.spans.vllm_hooks import engine_start, headers
+from vllm_patches.spans.planning import repair
+from vllm_patches.spans.planning.policies import QueryAware
+from vllm_patches.spans.vllm_hooks import engine_start, headers, probe
 
 BLOCK = 16
 ANCHOR = [1, 3, 4, 5, 6] * 4
@@ -42,7 +45,7 @@ def make_scheduler(config, kv_cache_config, blocks, connector=False, spans=True,
     pool = dataclasses.replace(kv_cache_config, num_blocks=blocks)
     scheduler = cls(config, pool, StructuredOutputManager(config), BLOCK)
     if spans:
-        engine_start.attach(scheduler, SpanAware(32), ANCHOR)
+        engine_start.attach(scheduler, QueryAware(), ANCHOR)
     return scheduler
 
 
@@ -113,13 +116,24 @@ class Simulation:
         )
 
     def expect(self, request, spans, gap):
-        """What each of the request's slots must hold, worked out from its spans alone."""
+        """What each of the request's slots must hold, from its spans alone. Without a gap it is probed."""
+        length = request.num_prompt_tokens
+        if spans and gap is None and (planned := repair.plan_probe(spans, length, 1.0)):
+            probed = self._signatures(request, spans, set())
+            gaps = repair.choose_gaps(planned, _scores(probed, planned.question_start, length))
+        else:
+            gaps = [(start, min(start + (32 if gap is None else gap), end)) for start, end in spans]
+        redone = {position for start, end in gaps for position in range(start, end)}
+        self.expected[request.request_id] = self._signatures(request, spans, redone)
+        self.salts[request.request_id] = request.cache_salt
+
+    def _signatures(self, request, spans, redone):
         tokens, salt, spliced = list(request.prompt_token_ids), request.cache_salt, {}
         for start, end in spans:
             source = []
             for token in ANCHOR + tokens[start:end]:
                 self.extend(source, token, salt)
-            kept = range(max(start + gap, 1), min(end, len(tokens) - 1))
+            kept = set(range(max(start, 1), min(end, len(tokens) - 1))) - redone
             spliced.update({position: source[len(ANCHOR) + position - start] for position in kept})
         signatures = []
         for position in range(len(tokens) + request.max_tokens):
@@ -129,7 +143,7 @@ class Simulation:
                 self.extend(
                     signatures, tokens[position] if position < len(tokens) else signatures[-1] % 500, salt
                 )
-        self.expected[request.request_id], self.salts[request.request_id] = signatures, salt
+        return signatures
 
     def schedule(self):
         scheduler = self.scheduler
@@ -152,6 +166,13 @@ class Simulation:
         names = sorted(output.num_scheduled_tokens, key=lambda name: self.rows[name]["at"])
         sampled = [self._forward(name, output.num_scheduled_tokens[name], invalid) for name in names]
         result = dataclasses.replace(EMPTY_MODEL_RUNNER_OUTPUT, req_ids=names, sampled_token_ids=sampled)
+        result.prompt_logprobs_dict = {}
+        for name, step in getattr(output, "span_steps", {}).items():
+            if step.question:
+                start, end, _ = step.question
+                found = {p: self.slots[_slot(step.block_ids[0], p)][2] for p in range(start, end)}
+                scores = probe.Scores(torch.from_numpy(_scores(found, start, end)))
+                result.prompt_logprobs_dict[probe._KEY_PREFIX + name] = scores
         if hasattr(result, "req_id_to_index"):
             result.req_id_to_index = {name: index for index, name in enumerate(names)}
         result.kv_connector_output = (
@@ -209,6 +230,16 @@ class Simulation:
         assert signature == self.expected[name][row["at"] - 1], f"{name} read the wrong KV"
         row["tokens"].append(signature % 500)
         return row["tokens"][-1:]
+
+
+def _scores(signatures, start, end):
+    """Made-up attention from the tokens [start, end). It changes if any KV that they have read does."""
+    scores = np.zeros(end)
+    for position in range(start, end):
+        scores[: position + 1] += np.random.default_rng(signatures[position] % 2**32).integers(
+            0, 99, position + 1
+        )
+    return scores
 
 
 def _slot(table, position):

@@ -5,6 +5,7 @@ import pytest
 from tests.spans.helpers import CHAT_ANCHOR, Case, counter, difference, engine
 from vllm_patches.bench.samples import DOCUMENTS, MODEL, REVISION
 from vllm_patches.spans import Span, build_prompt
+from vllm_patches.spans.planning.anchor import PARAGRAPH
 from vllm_patches.spans.prompt import markers
 
 FIRST, SECOND, *_ = DOCUMENTS.values()
@@ -32,7 +33,7 @@ class TestSmolLM:
         spans = markers.read(prompt.extra_args, len(prompt.token_ids)).spans
         case = Case(prompt.token_ids, [(span.start, span.end) for span in spans])
         output = case.run(llm, gap, max_tokens=130)
-        reference = Reference(MODEL, tokenizer.encode(CHAT_ANCHOR), REVISION)
+        reference = Reference(MODEL, tokenizer.encode(CHAT_ANCHOR) + tokenizer.encode(PARAGRAPH), REVISION)
         assert reference.error(output, case.spans, gap) < 1e-3
 
     def test_llm_chat_shares_sources_with_build_prompt(self, llm):

@@ -11,9 +11,9 @@ import pytest
 
 from tests.spans.server import serve
 
-DEFAULT_GAP = 32
 DOCUMENTS = ["".join(random.Random(length).choices(string.ascii_letters, k=length)) for length in (150, 120)]
-REUSED = sum(len(document) - DEFAULT_GAP for document in DOCUMENTS)
+# The default policy repairs a fifth of such short documents.
+REUSED = sum(map(len, DOCUMENTS)) * 4 // 5
 
 # Runs first in every Python of the server, and notes the calls that lead to the import of the package.
 WITNESS = """

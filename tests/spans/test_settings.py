@@ -65,7 +65,7 @@ def test_a_policy_that_misbehaves_costs_only_that_request_its_speed(tiny, refere
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"gap_policy_name": "span-aware"}, "valid names: .*none, span_aware"),
+        ({"gap_policy_name": "span-aware"}, "valid names: .*none, query_aware, span_aware"),
         ({"gap_policy_config": {"gap": 4}}, "valid keys: gap_length"),
         ({"gap_policy_config": {"gap_length": "4"}}, "gap_length must be"),
         ({"gap_policy_config": "{"}, "gap_policy_config must be a JSON object"),

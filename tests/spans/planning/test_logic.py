@@ -115,7 +115,7 @@ def test_hashes_do_not_depend_on_when_tokens_arrived():
 
 
 def test_policy_mistakes_list_what_is_valid():
-    with pytest.raises(ValueError, match="none, span_aware"):
+    with pytest.raises(ValueError, match="none, query_aware, span_aware"):
         policies.find("spanaware")
     with pytest.raises(ValueError, match=r"'gap'.*valid keys: gap_length"):
         policies.create("span_aware", policies.SpanAware, {"gap": 3})

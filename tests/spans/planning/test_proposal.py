@@ -20,7 +20,7 @@ NEW = Progress(Phase.WAITING, 0, 209)
 def source(span, computed):
     document = DOCUMENTS[span]
     return SimpleNamespace(
-        document=document, num_computed_tokens=computed, ready=computed == len(document.tokens)
+        document=document, anchor=None, num_computed_tokens=computed, ready=computed == len(document.tokens)
     )
 
 
@@ -66,7 +66,10 @@ def test_a_plan_with_both_kinds_of_segment_computes_the_rest_once_within_budget(
 
 def test_only_a_request_with_segments_ahead_or_a_placeholder_needs_a_proposal():
     at_the_end = {phase: Progress(phase, 208, 209).needs_proposal(PLAN) for phase in Phase}
-    assert {phase for phase, needs in at_the_end.items() if needs} == {Phase.LOADING, Phase.PREFILLING}
+    assert {phase for phase, needs in at_the_end.items() if needs} == set(Phase) - {
+        Phase.WAITING,
+        Phase.ORDINARY,
+    }
     assert NEW.needs_proposal(PLAN)
 
 

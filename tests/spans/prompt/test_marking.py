@@ -10,7 +10,7 @@ from tests.spans.helpers import CHAT_ANCHOR
 from vllm_patches.bench.samples import MODEL, REVISION
 from vllm_patches.spans import Span, build_prompt
 from vllm_patches.spans.fallbacks import IgnoredMarker
-from vllm_patches.spans.planning.anchor import anchor_tokens
+from vllm_patches.spans.planning.anchor import PARAGRAPH, anchor_tokens, opening_tokens
 from vllm_patches.spans.prompt import chat, ignored, markers, placement
 from vllm_patches.spans.prompt.fences import Fences
 from vllm_patches.spans.prompt.tokenizer import count_tokens_up_to
@@ -81,9 +81,14 @@ def test_build_prompt_refuses_other_parts(tokenizer, parts):
 
 
 def test_anchor_is_the_chat_template_or_else_the_start_token(load, tokenizer):
-    assert tokenizer.decode(anchor_tokens(tokenizer, 1)) == CHAT_ANCHOR
-    assert anchor_tokens(load("openai-community/gpt2"), 50256) == [50256]
-    assert anchor_tokens(None, None) == []
+    assert tokenizer.decode(opening_tokens(tokenizer, 1)) == CHAT_ANCHOR
+    assert opening_tokens(load("openai-community/gpt2"), 50256) == [50256]
+    assert opening_tokens(None, None) == []
+
+
+def test_the_anchor_ends_with_a_paragraph_unless_the_model_is_too_short_for_it(tokenizer):
+    assert tokenizer.decode(anchor_tokens(tokenizer, 1, 2048)) == CHAT_ANCHOR + PARAGRAPH
+    assert tokenizer.decode(anchor_tokens(tokenizer, 1, 512)) == CHAT_ANCHOR
 
 
 def test_repeated_text_is_found_by_its_place(tokenizer):

@@ -16,7 +16,8 @@ def preemptions(llm):
 
 @pytest.mark.matrix
 @pytest.mark.parametrize(("rows", "budget"), [(1, 512), (3, 512), (8, 24)])
-def test_more_segments_than_rows_or_tokens_allow(tiny, reference, rows, budget):
+def test_more_segments_than_rows_or_tokens_allow(tiny, reference, rows, budget, monkeypatch):
+    monkeypatch.setattr("vllm_patches.spans.vllm_hooks.spare_rows.NUM_SPARE_ROWS", 0)
     with engine(tiny("llama"), max_num_seqs=rows, max_num_batched_tokens=budget) as llm, passes(llm) as seen:
         outputs = run_all(llm, [MANY, CROWD[0]], 8)
     assert max(map(len, seen)) <= budget

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.spans.helpers import Case, doc, engine, scheduler_of, text
+from vllm_patches.spans.planning.policies import SpanAware
 
 
 @pytest.fixture(scope="module")
@@ -46,12 +47,11 @@ def test_a_failed_load_with_holes_is_recomputed(configs, fails_at, rows, is_asyn
     assert (pool.get_num_free_blocks(), scheduler.span_cache.states) == (39, {})
 
 
-@pytest.mark.parametrize(("limit", "most_rows"), [(None, 9), (3 * 340, 4), (0, 1)])
+@pytest.mark.parametrize(("limit", "most_rows"), [(None, 10), (3 * 340, 4), (0, 1)])
 def test_extra_rows_times_the_prompt_stay_within_the_attention_backends_limit(configs, limit, most_rows):
     from tests.spans.simulation import (
         ANCHOR,
         Simulation,
-        SpanAware,
         engine_start,
         make_request,
         make_scheduler,
@@ -63,3 +63,18 @@ def test_extra_rows_times_the_prompt_stay_within_the_attention_backends_limit(co
     simulation, request = Simulation(scheduler), make_request("many", case.tokens, case.markers)
     simulation.expect(request, case.spans, 4)
     assert max(run(simulation, request)) == most_rows
+
+
+def test_the_anchor_is_computed_once_for_a_tenant(configs):
+    from tests.spans.simulation import ANCHOR, Simulation, make_request, make_scheduler
+
+    simulation, stored = Simulation(make_scheduler(*configs, 200)), []
+    for number, salt in enumerate([None, None, "tenant"]):
+        case = Case.of(*(doc((number, n), 40) for n in range(5)), text(1, 10))
+        request = make_request(str(number), case.tokens, case.markers | {"gap_length": 4}, cache_salt=salt)
+        simulation.expect(request, case.spans, 4)
+        assert len(run(simulation, request)) == 2, "the anchor took a step of its own"
+        stored.append(simulation.counts.pop("stored_tokens"))
+    # Only whole blocks are shared. The anchor's last 4 tokens are in each source's first block.
+    own = 5 * (len(ANCHOR) - 16 + 40)
+    assert stored == [16 + own, own, 16 + own]

@@ -60,7 +60,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(
         parts=st.lists(st.integers(0, len(PARTS) - 1), min_size=1, max_size=5),
-        gap=st.sampled_from([0, 0, 5, 20, None]),
+        gap=st.sampled_from([0, 0, 5, 20, None, "probed", "probed", "probed"]),
         max_tokens=st.sampled_from([1, 4, 24]),
         salt=st.sampled_from([None, None, "tenant"]),
         priority=st.integers(0, 2),
@@ -73,10 +73,13 @@ class Machine(RuleBasedStateMachine):
         from tests.spans.simulation import make_request
 
         case = Case.of(*(PARTS[number] for number in parts))
+        if gap == "probed":
+            case = Case.of(*(PARTS[number] for number in parts[:2]), PARTS[2], PARTS[3], text(loaded % 2, 11))
         case = Case(case.tokens[:150], [(start, min(end, 150)) for start, end in case.spans if start < 150])
         for _ in range(copies):
             name = str(len(self.sim.expected))
-            extra = None if gap is None else case.markers | {"gap_length": gap}
+            length = None if gap == "probed" else gap
+            extra = None if gap is None else case.markers | {"gap_length": length}
             request = make_request(
                 name,
                 case.tokens,
@@ -90,10 +93,10 @@ class Machine(RuleBasedStateMachine):
             holes = list(zip(edges[::2], edges[1::2], strict=False))
             request.load = (min(loaded, (len(case.tokens) - 1) // 16) * 16, holes, load_async)
             counts = self.scheduler.span_cache.stats.counts
-            before = counts["fallbacks:no_room"]
+            before = counts["fallbacks:no_room"] + counts["fallbacks:spans_too_short"]
             self.scheduler.add_request(request)
-            exact = gap is None or counts["fallbacks:no_room"] > before
-            self.sim.expect(request, [] if exact else case.spans, gap)
+            exact = gap is None or counts["fallbacks:no_room"] + counts["fallbacks:spans_too_short"] > before
+            self.sim.expect(request, [] if exact else case.spans, length)
             if name in self.scheduler.span_cache.planner.states:
                 self.approximate.add(name)
             self.open[name] = request
@@ -141,6 +144,7 @@ class Machine(RuleBasedStateMachine):
         cache, pool = self.scheduler.span_cache, self.scheduler.kv_cache_manager.block_pool
         assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
         assert not (cache.planner.states or cache.planner.sources.leased or self.scheduler.requests)
+        assert not cache.planner.probes._probing
         if self.connector:
             assert self.approximate.isdisjoint(self.scheduler.connector.heard_of)
         self.seen.update(cache.stats.counts + self.sim.counts)
@@ -171,3 +175,4 @@ def test_every_read_is_right_budgets_hold_and_everything_ends(tiny, model, conne
         ),
     )
     assert all(seen[event] for event in ("hits", "misses", "preempted", "fallbacks:no_room")), seen
+    assert seen["probed_tokens"] > 0 == seen["failed_probes"]

@@ -36,7 +36,8 @@ def test_approximate_kv_never_leaves_through_the_connector(tiny, reference, tmp_
 
 
 @pytest.mark.parametrize(("rows", "steps"), [(16, 1), (1, 4)])
-def test_holes_are_recomputed_in_one_pass_if_they_fit(tiny, reference, tmp_path, rows, steps):
+def test_holes_are_recomputed_in_one_pass_if_they_fit(tiny, reference, tmp_path, rows, steps, monkeypatch):
+    monkeypatch.setattr("vllm_patches.spans.vllm_hooks.spare_rows.NUM_SPARE_ROWS", 0)
     with connected(tiny("llama"), tmp_path, holey=True, max_num_seqs=rows) as llm:
         PLAIN.run(llm, marked=False)
         assert llm.reset_prefix_cache()

@@ -30,10 +30,12 @@ class Layout(NamedTuple):
     """A head's vector for one token. The self-check judges each of its `parts` against its own magnitude.
 
     RoPE turns the first dimensions of the part `rotary`, as many as the layer's frequencies cover.
+    `keys` is what a query is multiplied with.
     """
 
     parts: tuple[range, ...]
     rotary: range
+    keys: range = range(0)
 
 
 class Declared(NamedTuple):
@@ -56,7 +58,7 @@ def keys_then_values(cache: torch.Tensor, declared: Declared) -> Recognised | No
     if declared.repacked or cache.dim() != 4 or cache.shape[1::2] != (declared.num_kv_heads, width):
         return None
     keys, values = range(declared.head_size), range(declared.head_size, width)
-    return cache, Layout(parts=(keys, values), rotary=keys)
+    return cache, Layout(parts=(keys, values), rotary=keys, keys=keys)
 
 
 LAYOUTS: tuple[Callable[[torch.Tensor, Declared], Recognised | None], ...] = (keys_then_values,)

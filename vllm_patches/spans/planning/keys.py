@@ -16,16 +16,19 @@ _DIGEST_BYTES = 32 - len(HASH_SUFFIX)
 class Document:
     """What a source computes: the anchor, then a span's text. `tenant` stands for salt and LoRA adapter."""
 
-    def __init__(self, tokens: Sequence[int], tenant: bytes, block_size: int) -> None:
-        self.tokens = array("i", tokens)
-        self.hashes: list[bytes] = []
-        parent = sha256(b"span source" + tenant).digest()
+    def __init__(
+        self, tokens: Sequence[int], tenant: bytes, block_size: int, shared: "Document | None" = None
+    ) -> None:
+        """`shared` is the whole blocks of the anchor, with which `tokens` begin. They are computed once."""
+        self.tokens, self.shared = array("i", tokens), shared
+        self.hashes: list[bytes] = list(shared.hashes) if shared else []
+        parent = shared.key if shared else sha256(b"span source" + tenant).digest()
         # Unlike a prompt's, a source's last block gets a hash although it may not be full.
-        for start in range(0, len(tokens), block_size):
+        for start in range(len(self.hashes) * block_size, len(tokens), block_size):
             digest = sha256(parent + self.tokens[start : start + block_size].tobytes()).digest()
             parent = digest[:_DIGEST_BYTES] + HASH_SUFFIX
             self.hashes.append(parent)
-        self.key = parent
+        self.key: bytes = parent
 
 
 class HashedTokens(Protocol):
@@ -49,7 +52,10 @@ class ApproximateHasher:
         documents: Mapping[int, Document],
         block_size: int,
         root: bytes,
+        is_probe: bool = False,
     ) -> None:
+        # A probe's blocks will be written again, so it must not find those of a request without gaps.
+        self._label = b"probe " if is_probe else b""
         self._segments, self._documents, self._block_size, self._root = segments, documents, block_size, root
 
     def __call__(self, request: HashedTokens) -> list[bytes]:
@@ -68,7 +74,7 @@ class ApproximateHasher:
             while index < len(segments) and segments[index].start < end:
                 segment = segments[index]
                 digest.update(b"%d %d %d " % (segment.start, min(segment.end, end), segment.offset))
-                digest.update(self._documents[segment.span].key)
+                digest.update(self._label + self._documents[segment.span].key)
                 if segment.end > end:
                     break
                 index += 1

@@ -2,10 +2,11 @@
 
 import bisect
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from vllm_patches.spans.planning.intervals import Interval, clip, subtract
 from vllm_patches.spans.planning.keys import Document
+from vllm_patches.spans.planning.repair import Probe
 from vllm_patches.spans.planning.segments import LoadedSegment, Segment, SplicedSegment
 
 
@@ -16,6 +17,9 @@ class Plan:
     spans: the marked spans. What no segment covers of them is a gap.
     documents: what the source of each spliced span holds, by the span's number.
     holes: what a KV connector reports missing from its load, which ends at `load_end`.
+    probe: set while the gaps are yet to be chosen. `prompt_key` is then a hash of all that they depend on.
+    tenant: stands for the salt and the LoRA adapter.
+    num_exact_blocks: how many of the first blocks keep vLLM's own hashes.
     """
 
     num_prompt_tokens: int
@@ -24,19 +28,35 @@ class Plan:
     documents: Mapping[int, Document] = field(default_factory=dict)
     holes: Sequence[Interval] = ()
     load_end: int = 0
+    probe: Probe | None = None
+    prompt_key: bytes = b""
+    tenant: bytes = b""
+    num_exact_blocks: int = 0
 
     @property
     def is_approximate(self) -> bool:
         """Whether the request's KV will differ from what stock vLLM computes."""
         return bool(self.documents)
 
+    def with_gaps(self, gaps: Sequence[Interval]) -> "Plan":
+        """The final plan of a request that has been probed."""
+        segments = [
+            SplicedSegment(start, end, whole.span, whole.offset + start - whole.start)
+            for whole in self.spliced
+            for start, end in subtract(whole.start, whole.end, gaps)
+        ]
+        return replace(self, segments=segments, probe=None)
+
+    @property
+    def spliced(self) -> list[SplicedSegment]:
+        return [segment for segment in self.segments if isinstance(segment, SplicedSegment)]
+
     def next_segment(self, position: int) -> int:
         """The index of the first segment that ends after `position`, or the number of segments."""
         return bisect.bisect_right(self.segments, position, key=lambda segment: segment.end)
 
     def spliced_after(self, position: int) -> list[Interval]:
-        spliced = [(one.start, one.end) for one in self.segments if isinstance(one, SplicedSegment)]
-        return clip(spliced, position, self.num_prompt_tokens)
+        return clip([(one.start, one.end) for one in self.spliced], position, self.num_prompt_tokens)
 
     def describe(self, prefix_hit: int) -> str:
         def show(parts: Iterable[Interval]) -> str:

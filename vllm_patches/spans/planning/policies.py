@@ -9,6 +9,8 @@ from typing import Any, Protocol
 from vllm_patches.spans import settings
 from vllm_patches.spans.prompt.markers import is_integer
 
+DEFAULT_GAP_LENGTH = settings.GAP_LENGTH.default
+
 
 class RequestWithSpans(Protocol):
     """vLLM's `Request`, with `spans` added. These are the attributes that a policy is likeliest to need."""
@@ -50,10 +52,31 @@ class SpanAware(GapPolicy):
     def get_gaps(
         self, request: RequestWithSpans, num_computed_tokens: int, num_external_tokens: int
     ) -> list[tuple[int, int]]:
-        return [(start, min(start + self.gap_length, end)) for start, end in request.spans]
+        return first_tokens(request.spans, self.gap_length)
 
 
-BUILT_IN: Mapping[str, type[GapPolicy]] = {"none": NoGaps, "span_aware": SpanAware}
+class QueryAware(GapPolicy):
+    """Repairs the tokens that the question attends to (`repair.py`). `effort` scales how many.
+
+    `get_gaps` is used only for a prompt that cannot be probed.
+    """
+
+    def __init__(self, effort: float = 1.0) -> None:
+        if isinstance(effort, bool) or not isinstance(effort, int | float) or not 0 < effort <= 100:
+            raise ValueError(f"effort must be a number above 0 and up to 100, not {effort!r}")
+        self.effort = effort
+
+    def get_gaps(
+        self, request: RequestWithSpans, num_computed_tokens: int, num_external_tokens: int
+    ) -> list[tuple[int, int]]:
+        return first_tokens(request.spans, DEFAULT_GAP_LENGTH)
+
+
+def first_tokens(spans: Sequence[tuple[int, int]], length: int) -> list[tuple[int, int]]:
+    return [(start, min(start + length, end)) for start, end in spans]
+
+
+BUILT_IN: Mapping[str, type[GapPolicy]] = {"none": NoGaps, "span_aware": SpanAware, "query_aware": QueryAware}
 registered: dict[str, type[GapPolicy]] = {}
 
 
@@ -67,7 +90,10 @@ def register_gap_policy(name: str, cls: type[GapPolicy]) -> None:
 
 
 def default_name() -> str:
-    return "span_aware" if settings.GAP_POLICY_ENABLE.read() else "none"
+    if not settings.GAP_POLICY_ENABLE.read():
+        return "none"
+    # Either variable asks for gaps of a fixed length.
+    return "span_aware" if settings.GAP_LENGTH.text() or settings.GAP_POLICY_ENABLE.text() else "query_aware"
 
 
 def find(name: str) -> type[GapPolicy]:

@@ -12,7 +12,11 @@
          +---- SEGMENTS_PASSED --> ORDINARY --------+
                (by a prefix hit)
 
-PREEMPTED takes a running request back to WAITING.
+A request whose plan has a probe takes this way instead of PREFILLING:
+
+        WAITING --PROBE_ALLOCATED--> PROBING --PROMPT_PROBED--> AWAITING_SCORES --GAPS_CHOSEN--> REPAIRING
+
+SEGMENTS_PASSED then makes it ORDINARY. PREEMPTED takes any running request back to WAITING.
 """
 
 from dataclasses import dataclass
@@ -28,6 +32,12 @@ class Phase(Enum):
     LOADING = auto()
     # We lay out its steps. Between them the workers hold a placeholder under its id.
     PREFILLING = auto()
+    # The probe goes through the prompt. vLLM's count stays at the first splice, from where repair will start.
+    PROBING = auto()
+    # The probe's last step is scheduled, and its scores have not come back yet.
+    AWAITING_SCORES = auto()
+    # As PREFILLING, but the probe has left every segment's KV in place.
+    REPAIRING = auto()
     # It is past its last segment, and vLLM schedules it like any other request.
     ORDINARY = auto()
 
@@ -41,34 +51,43 @@ class Phase(Enum):
 class Event(Enum):
     LOAD_MATCHED = auto()
     BLOCKS_ALLOCATED = auto()
+    PROBE_ALLOCATED = auto()
+    PROMPT_PROBED = auto()
+    GAPS_CHOSEN = auto()
     SEGMENTS_PASSED = auto()
     LOAD_FAILED = auto()
     PREEMPTED = auto()
 
 
-_RUNNING = {Phase.PREFILLING, Phase.ORDINARY}
+RUNNING_PHASES = set(Phase) - {Phase.WAITING, Phase.LOADING}
 _TRANSITIONS = {
     Event.LOAD_MATCHED: ({Phase.WAITING}, Phase.LOADING),
     Event.BLOCKS_ALLOCATED: ({Phase.WAITING, Phase.LOADING, Phase.PREFILLING}, Phase.PREFILLING),
-    Event.SEGMENTS_PASSED: ({Phase.WAITING, Phase.PREFILLING}, Phase.ORDINARY),
-    Event.LOAD_FAILED: (_RUNNING, Phase.PREFILLING),
-    Event.PREEMPTED: (_RUNNING, Phase.WAITING),
+    Event.SEGMENTS_PASSED: ({Phase.WAITING, Phase.PREFILLING, Phase.REPAIRING}, Phase.ORDINARY),
+    # From PREFILLING, where a failed load leaves it.
+    Event.PROBE_ALLOCATED: ({Phase.WAITING, Phase.PROBING, Phase.PREFILLING}, Phase.PROBING),
+    Event.PROMPT_PROBED: ({Phase.PROBING}, Phase.AWAITING_SCORES),
+    Event.GAPS_CHOSEN: ({Phase.AWAITING_SCORES}, Phase.REPAIRING),
+    Event.LOAD_FAILED: (RUNNING_PHASES, Phase.PREFILLING),
+    Event.PREEMPTED: (RUNNING_PHASES, Phase.WAITING),
 }
 
 
 @dataclass(frozen=True)
 class Progress:
-    """A request at the start of a step. The counts are vLLM's; `num_tokens` includes generated tokens."""
+    """A request at the start of a step. The first two counts are vLLM's, and include generated tokens."""
 
     phase: Phase
     num_computed_tokens: int
     num_tokens: int
+    num_probed_tokens: int = 0
 
     def position(self, plan: Plan) -> int:
         """The first position whose KV is still missing."""
         if self.phase is Phase.LOADING:
             return min(self.num_computed_tokens, plan.holes[0][0])
-        return self.num_computed_tokens
+        is_probing = self.phase in (Phase.PROBING, Phase.AWAITING_SCORES)
+        return self.num_probed_tokens if is_probing else self.num_computed_tokens
 
     def needs_proposal(self, plan: Plan) -> bool:
         if self.phase is Phase.WAITING:

@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 from vllm_patches.spans.planning.intervals import Interval, count_tokens
 from vllm_patches.spans.planning.keys import Document
 from vllm_patches.spans.planning.plan import Plan
-from vllm_patches.spans.planning.progress import Progress
+from vllm_patches.spans.planning.progress import Phase, Progress
 from vllm_patches.spans.planning.segments import LoadedSegment, Segment
 
 
@@ -33,6 +33,10 @@ class SourceProgress(Protocol):
 
     @property
     def ready(self) -> bool: ...
+
+    @property
+    def anchor(self) -> "SourceProgress | None":
+        """The source of the shared first blocks, as long as this one needs it."""
 
 
 class Walk(NamedTuple):
@@ -74,7 +78,8 @@ def propose(
     segments, start = plan.segments, progress.position(plan)
 
     def is_available(index: int) -> bool:
-        return isinstance(segments[index], LoadedSegment) or (index in sources and sources[index].ready)
+        is_in_place = progress.phase is Phase.REPAIRING or isinstance(segments[index], LoadedSegment)
+        return is_in_place or (index in sources and sources[index].ready)
 
     # Admission made sure that a source fits in the pool beside the prompt. A preempted request also has
     # generated tokens to recompute, for which there may be room only once its sources are released.
@@ -84,14 +89,23 @@ def propose(
     )
     num_tokens = count_tokens(own.runs)
     source_ends: dict[bytes, int] = {}
-    for source in sources.values():
+    for source in (one for leased in sources.values() for one in (leased.anchor, leased) if one):
         if num_tokens == budget.num_tokens or len(own.runs) + len(source_ends) == budget.num_rows:
             break
         key, computed = source.document.key, source.num_computed_tokens
+        # Rows write their KV before any attends, so an anchor that this step completes is as good as stored.
+        anchor = source.anchor
+        if (
+            anchor
+            and not anchor.ready
+            and source_ends.get(anchor.document.key) != len(anchor.document.tokens)
+        ):
+            continue
         if not source.ready and key not in budget.busy_sources and key not in source_ends:
             source_ends[key] = min(len(source.document.tokens), computed + budget.num_tokens - num_tokens)
             num_tokens += source_ends[key] - computed
     is_last = bool(own.runs) and own.runs[-1][0] >= (segments[-1].end if segments else 0)
+    is_last &= plan.probe is None
     # vLLM skips a request that takes no tokens, so a step of copies alone computes one token in vain.
     return Proposal(start, own, source_ends, num_tokens or int(own.end > start), is_last)
 

@@ -28,13 +28,26 @@ class Copy(NamedTuple):
     block_ids: Blocks
 
 
+class Question(NamedTuple):
+    """The workers score the positions up to `end` by the attention that [start, end) pays them.
+
+    `attempt` tells the scores of a probe that was cut short from those of its successor.
+    """
+
+    start: int
+    end: int
+    attempt: int
+
+
 class Step(NamedTuple):
     """The copies run before the rows.
 
     If `is_last`, the request has passed all its segments, and its last row goes on as an ordinary request.
+    A probe's `question` is the end of its last row.
     """
 
     block_ids: Blocks
     rows: list[Row]
     copies: list[Copy]
     is_last: bool
+    question: Question | None = None

@@ -1,14 +1,16 @@
 """From an arriving request to its plan, or to the reason that it runs exactly."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from hashlib import sha256
 
 from vllm_patches.spans.fallbacks import FallbackReason
-from vllm_patches.spans.planning import intervals
+from vllm_patches.spans.planning import intervals, repair
 from vllm_patches.spans.planning.intervals import Interval
-from vllm_patches.spans.planning.keys import ApproximateHasher, Document
+from vllm_patches.spans.planning.keys import Document
 from vllm_patches.spans.planning.plan import Plan
-from vllm_patches.spans.planning.policies import GapPolicy, SpanAware
+from vllm_patches.spans.planning.policies import GapPolicy, QueryAware, SpanAware
 from vllm_patches.spans.planning.segments import spliced_segments
 from vllm_patches.spans.prompt import markers
 from vllm_patches.spans.scheduler.interfaces import Request
@@ -33,30 +35,53 @@ class Admission:
     lora_versions: LoraVersions = field(default_factory=LoraVersions)
 
     def admit(self, request: Request) -> Plan | None:
-        """None for a request with nothing to splice. Otherwise its block hashes become approximate ones."""
+        """None for a request with nothing to splice."""
         found = self._read_markers(request)
         if not found.spans:
             return None
         if reason := request.reason_to_run_exactly():
             raise Fallback(reason)
         spans = [(span.start, span.end) for span in found.spans]
-        gaps = self._choose_gaps(request, spans, found.gap_length)
+        policy = self.policy if found.gap_length is None else SpanAware(found.gap_length)
+        probe = self._plan_probe(policy, spans, request.num_prompt_tokens)
+        gaps = [] if probe else self._choose_gaps(policy, request, spans)
         segments = spliced_segments(found.spans, gaps, request.num_prompt_tokens, len(self.anchor))
         if not segments:
             return None
         lora_version, block_size = self.lora_versions.version(request.lora), self.pool.block_size
         tenant = request.extra_hash_keys + lora_version
+        whole_blocks = self.anchor[: len(self.anchor) // block_size * block_size]
+        shared = Document(whole_blocks, tenant, block_size) if whole_blocks else None
         documents = {}
         for number in {segment.span for segment in segments}:
             span = found.spans[number]
             tokens = [*self.anchor, *span.head, *request.prompt_token_ids[span.start : span.end], *span.tail]
-            documents[number] = Document(tokens, tenant, block_size)
+            documents[number] = Document(tokens, tenant, block_size, shared)
         self._check_room(request, max(len(document.tokens) for document in documents.values()))
         # The blocks before the first splice are exact, and are shared with ordinary requests. But after an
         # adapter's reload, vLLM's hashes for them would find what the old weights computed.
-        first_block = 0 if lora_version else segments[0].start // block_size
-        request.rehash_from(first_block, ApproximateHasher(segments, documents, block_size, root=tenant))
-        return Plan(request.num_prompt_tokens, segments, spans, documents)
+        num_exact_blocks = 0 if lora_version else segments[0].start // block_size
+        prompt_key = b""
+        if probe:
+            keys = [documents[number].key for number in sorted(documents)]
+            tokens_as_bytes = array("i", request.prompt_token_ids).tobytes()
+            prompt_key = sha256(ascii((spans, keys, probe)).encode() + tokens_as_bytes).digest()
+        return Plan(
+            request.num_prompt_tokens,
+            segments,
+            spans,
+            documents,
+            probe=probe,
+            prompt_key=prompt_key,
+            tenant=tenant,
+            num_exact_blocks=num_exact_blocks,
+        )
+
+    def _plan_probe(self, policy: GapPolicy, spans: list[Interval], length: int) -> repair.Probe | None:
+        probe = repair.plan_probe(spans, length, policy.effort) if isinstance(policy, QueryAware) else None
+        if probe and not repair.is_worthwhile(probe, spans, length):
+            raise Fallback(FallbackReason.SPANS_TOO_SHORT)
+        return probe
 
     def _read_markers(self, request: Request) -> markers.Markers:
         """The front end has checked these, unless it is one that patches do not reach."""
@@ -71,8 +96,7 @@ class Admission:
             raise Fallback(found.fallback)
         return found
 
-    def _choose_gaps(self, request: Request, spans: list[Interval], gap_length: int | None) -> list[Interval]:
-        policy = self.policy if gap_length is None else SpanAware(gap_length)
+    def _choose_gaps(self, policy: GapPolicy, request: Request, spans: list[Interval]) -> list[Interval]:
         length = request.num_prompt_tokens
         try:
             gaps = policy.get_gaps(request.with_spans(list(spans)), length, intervals.count_tokens(spans))

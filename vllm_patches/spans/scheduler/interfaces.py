@@ -20,6 +20,7 @@ class Request(Protocol):
     request_id: str
     num_prompt_tokens: int
     num_computed_tokens: int
+    block_size: int
 
     @property
     def prompt_token_ids(self) -> Sequence[int]: ...
@@ -67,7 +68,7 @@ class StepLimits(Protocol):
 
     @property
     def num_free_rows(self) -> int:
-        """How many more requests could run. Each would take one row of the batch."""
+        """The rows of the batch that running requests leave, spare ones included."""
 
     @property
     def longest_prefill(self) -> int:

@@ -10,7 +10,7 @@ def lease_ahead(state: RequestState, position: int, sources: Sources, pool: Pool
     """Lease the next source, and the ones after it as long as the rest of the prompt would still fit."""
     plan, size = state.plan, pool.block_size
     num_held = -(-position // size) if state.request.is_running else 0
-    own = set(state.leases.values())
+    own = {one for source in state.leases.values() for one in source.with_anchor()}
     num_needed = pool.num_groups * (-(-plan.num_prompt_tokens // size) - num_held)
     num_needed += sum(source.num_missing_blocks for source in own)
     first = next(reversed(state.leases)) + 1 if state.leases else plan.next_segment(position)
@@ -19,11 +19,11 @@ def lease_ahead(state: RequestState, position: int, sources: Sources, pool: Pool
         if not isinstance(segment, SplicedSegment):
             continue
         source = sources.lease(plan.documents[segment.span])
-        num_needed += 0 if source in own else source.num_missing_blocks
+        num_needed += sum(one.num_missing_blocks for one in source.with_anchor() if one not in own)
         if state.leases and num_needed > pool.num_free_blocks:
             sources.release(source)
             return
-        own.add(source)
+        own.update(source.with_anchor())
         state.leases[index] = source
 
 

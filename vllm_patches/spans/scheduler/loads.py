@@ -8,8 +8,8 @@ from vllm_patches.spans.planning.plan import Plan, plan_load
 from vllm_patches.spans.planning.progress import Event, Phase
 from vllm_patches.spans.scheduler import leases
 from vllm_patches.spans.scheduler.interfaces import Request
+from vllm_patches.spans.scheduler.planner import Planner
 from vllm_patches.spans.scheduler.request_state import RequestState
-from vllm_patches.spans.store.sources import Sources
 
 
 def matched(request: Request, holes: Sequence[Interval], load_end: int) -> RequestState:
@@ -30,7 +30,7 @@ def num_publishable_tokens(state: RequestState, num_tokens: int) -> int:
     return min(num_tokens, state.plan.holes[0][0]) if state.phase is Phase.LOADING else num_tokens
 
 
-def failed(state: RequestState, sources: Sources) -> None:
+def failed(state: RequestState, planner: Planner) -> None:
     """A block that the running request has already read turns out not to have been loaded.
 
     vLLM has taken its count back to that block. The holes were filled in the failed step, whose results are
@@ -40,5 +40,6 @@ def failed(state: RequestState, sources: Sources) -> None:
     if plan.holes:
         request.num_computed_tokens = min(request.num_computed_tokens, plan.holes[0][0])
         state.plan = Plan(plan.num_prompt_tokens)
-    leases.release(state, sources)
+    leases.release(state, planner.sources)
+    planner.probes.abandoned(state)
     state.on(Event.LOAD_FAILED)

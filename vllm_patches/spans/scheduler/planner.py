@@ -14,16 +14,18 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from vllm_patches.spans.planning.plan import Plan
 from vllm_patches.spans.planning.progress import Event, Phase, Progress
 from vllm_patches.spans.planning.proposal import Budget, Proposal, propose
 from vllm_patches.spans.planning.segments import SplicedSegment
-from vllm_patches.spans.planning.step import Copy, Row, Step
+from vllm_patches.spans.planning.step import Copy, Question, Row, Step
 from vllm_patches.spans.scheduler import leases
-from vllm_patches.spans.scheduler.interfaces import StepLimits
+from vllm_patches.spans.scheduler.interfaces import Request, StepLimits
+from vllm_patches.spans.scheduler.probes import Probes
 from vllm_patches.spans.scheduler.request_state import RequestState
 from vllm_patches.spans.scheduler.stats import SpanCacheStats
 from vllm_patches.spans.store.pool import Pool
-from vllm_patches.spans.store.sources import Sources
+from vllm_patches.spans.store.sources import Sources, block_ids
 
 
 class Allocation(NamedTuple):
@@ -66,14 +68,25 @@ class Planner:
         self._max_context_tokens = max_context_tokens
         self.sources = Sources(pool)
         self.states = states
+        self.probes = Probes(states, stats)
         self.pending = PendingStep()
+
+    def add(self, request: Request, plan: Plan) -> None:
+        state = self.states[request.request_id] = RequestState(request, plan)
+        state.set_plan(plan)
+        self.probes.use_remembered_gaps(state)
 
     def propose(self, state: RequestState, num_computed_tokens: int, num_offered_tokens: int) -> int:
         """How many tokens to compute for the request in this step. With 0 it waits."""
-        progress = Progress(state.phase, num_computed_tokens, state.request.num_tokens)
+        progress = Progress(
+            state.phase, num_computed_tokens, state.request.num_tokens, state.num_probed_tokens
+        )
         if not progress.needs_proposal(state.plan):
             return num_offered_tokens
-        leases.lease_ahead(state, progress.position(state.plan), self.sources, self._pool)
+        if state.phase is Phase.AWAITING_SCORES or (state.plan.probe and self.probes.is_duplicate(state)):
+            return 0
+        if state.phase is not Phase.REPAIRING:
+            leases.lease_ahead(state, progress.position(state.plan), self.sources, self._pool)
         budget = self._budget(state, progress, num_offered_tokens)
         proposal = propose(state.plan, progress, budget, state.leases)
         self.pending.proposals[state.request.request_id] = proposal
@@ -94,7 +107,7 @@ class Planner:
         is_starting = bool(state.leases) and not state.request.is_running
         if is_starting:
             # Started without room for its next source, it would only be preempted again.
-            sources.add(next(iter(state.leases.values())))
+            sources.update(next(iter(state.leases.values())).with_anchor())
         return Allocation(
             max(proposal.walk.end - self.pending.progress[request_id].num_computed_tokens, 1),
             sum(source.num_missing_blocks for source in sources),
@@ -106,8 +119,12 @@ class Planner:
         pending.num_tokens += num_tokens
         if proposal := pending.proposals.get(request_id):
             state = self.states[request_id]
-            state.on(Event.BLOCKS_ALLOCATED)
-            state.request.publish_blocks(proposal.walk.end)
+            if state.plan.probe:
+                state.on(Event.PROBE_ALLOCATED)
+                self.probes.started(state)
+            elif state.phase is not Phase.REPAIRING:
+                state.on(Event.BLOCKS_ALLOCATED)
+            state.request.publish_blocks(_num_final_tokens(state.plan, proposal))
             for key in proposal.source_ends:
                 self.sources.allocate(self.sources.leased[key])
             pending.allocated.add(request_id)
@@ -149,12 +166,14 @@ class Planner:
         request.unpublish_blocks_from(request.num_computed_tokens // self._pool.block_size)
         leases.release(state, self.sources)
         state.on(Event.PREEMPTED)
+        self.probes.abandoned(state)
         if not state.plan.is_approximate:
             # The connector is asked afresh when the request resumes.
             self.finish(state)
 
     def finish(self, state: RequestState) -> None:
         leases.release(state, self.sources)
+        self.probes.abandoned(state)
         self._stats.forget(state.request.request_id)
         del self.states[state.request.request_id]
 
@@ -175,25 +194,47 @@ class Planner:
         for key, end in proposal.source_ends.items():
             source = self.sources.leased[key]
             start = source.num_computed_tokens
-            rows.append(Row(start, end, source.document.tokens[start:end], source.block_ids()))
+            rows.append(
+                Row(start, end, source.document.tokens[start:end], block_ids(source.tables_with_anchor()))
+            )
             self._stats.record_source_work(state, source, end)
             self.sources.advance(source, end)
         if not rows:
             # The one token of a step that only copies. It writes to block 0, which vLLM never reads.
             null_block = tuple([0] for _ in range(self._pool.num_groups))
             rows.append(Row(0, 1, request.prompt_token_ids[:1], null_block))
-        copies = []
-        for index in walk.passed:
-            if isinstance(segment := state.plan.segments[index], SplicedSegment):
-                start = max(segment.start, proposal.start)
-                offset = segment.offset + start - segment.start
-                copies.append(Copy(start, segment.end, offset, state.leases[index].block_ids()))
-                self._stats.record_copy(state, segment.span, copies[-1])
+        copies = [] if state.phase is Phase.REPAIRING else self._copies(state, proposal)
+        question = None
+        if probe := state.plan.probe:
+            state.num_probed_tokens = walk.end
+            if walk.runs and walk.end > probe.question_start:
+                question = Question(
+                    max(walk.runs[-1][0], probe.question_start), walk.end, state.probe_attempt
+                )
+            if walk.end == state.plan.num_prompt_tokens:
+                state.on(Event.PROMPT_PROBED)
         if proposal.is_last:
             state.on(Event.SEGMENTS_PASSED)
         leases.release(state, self.sources, up_to=walk.end)
         # vLLM is about to add the scheduled tokens to its count, which must then be where the walk ended.
         # A step that computes 0-55 and 123-155 and copies 55-123 schedules 87 tokens and ends at 155, so
         # the count is set to 68. If it also computes 100 tokens of a source, the count is set to -32.
-        request.num_computed_tokens = walk.end - proposal.num_tokens
-        return Step(request.block_ids(), rows, copies, proposal.is_last)
+        request.num_computed_tokens = _num_final_tokens(state.plan, proposal) - proposal.num_tokens
+        return Step(request.block_ids(), rows, copies, proposal.is_last, question)
+
+    def _copies(self, state: RequestState, proposal: Proposal) -> list[Copy]:
+        copies = []
+        for index in proposal.walk.passed:
+            if isinstance(segment := state.plan.segments[index], SplicedSegment):
+                source, start = state.leases[index], max(segment.start, proposal.start)
+                offset = segment.offset + start - segment.start
+                # Nothing is copied from the anchor, so the null block stands for its blocks.
+                tables = tuple([0] * source.first_block + ids for ids in block_ids(source.tables))
+                copies.append(Copy(start, segment.end, offset, tables))
+                self._stats.record_copy(state, SplicedSegment(start, segment.end, segment.span, offset))
+        return copies
+
+
+def _num_final_tokens(plan: Plan, proposal: Proposal) -> int:
+    """How much of the prompt has KV that will not change again. Past its first splice, a probe's may."""
+    return min(proposal.walk.end, plan.segments[0].start) if plan.probe else proposal.walk.end

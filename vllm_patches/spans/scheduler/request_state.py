@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from vllm_patches.spans.planning.keys import ApproximateHasher
 from vllm_patches.spans.planning.plan import Plan
 from vllm_patches.spans.planning.progress import Event, Phase
 from vllm_patches.spans.scheduler.interfaces import Request
@@ -10,12 +13,26 @@ from vllm_patches.spans.store.sources import Source
 
 @dataclass(eq=False)
 class RequestState:
-    """`leases` holds the sources of the next few spliced segments, in order, by the segment's index."""
+    """
+    leases: the sources of the next few spliced segments, in order, by the segment's index.
+    num_probed_tokens, probe_attempt, scores: how far the probe is, which try it is, and its scores so far.
+    """
 
     request: Request
     plan: Plan
     phase: Phase = Phase.WAITING
     leases: dict[int, Source] = field(default_factory=dict)
+    num_probed_tokens: int = 0
+    probe_attempt: int = 0
+    scores: np.ndarray | None = None
 
     def on(self, event: Event) -> None:
         self.phase = self.phase.after(event)
+
+    def set_plan(self, plan: Plan) -> None:
+        """For a plan with splices. The request's block hashes follow it."""
+        self.plan, request = plan, self.request
+        hasher = ApproximateHasher(
+            plan.spliced, plan.documents, request.block_size, plan.tenant, bool(plan.probe)
+        )
+        request.rehash_from(plan.num_exact_blocks, hasher)

@@ -7,7 +7,7 @@ from vllm_patches.core.log import logger
 from vllm_patches.spans import settings
 from vllm_patches.spans.fallbacks import FallbackReason
 from vllm_patches.spans.planning.intervals import clip, count_tokens
-from vllm_patches.spans.planning.step import Copy
+from vllm_patches.spans.planning.segments import SplicedSegment
 from vllm_patches.spans.scheduler.request_state import RequestState
 from vllm_patches.spans.store.sources import Source
 
@@ -18,6 +18,7 @@ class _RequestStats:
 
     missed: dict[bytes, int] = field(default_factory=dict)
     counted_spans: set[int] = field(default_factory=set)
+    prefix_hit: int = 0
 
 
 class SpanCacheStats:
@@ -27,6 +28,7 @@ class SpanCacheStats:
         self.counts: Counter[str] = Counter()
         self.logged_reasons: set[FallbackReason] = set()
         self._requests: defaultdict[str, _RequestStats] = defaultdict(_RequestStats)
+        self._has_logged_failed_probe = False
         self._debug = settings.DEBUG.read()
 
     def record_fallback(
@@ -44,6 +46,14 @@ class SpanCacheStats:
     def record_start(self, state: RequestState, prefix_hit: int) -> None:
         """The request has been scheduled for the first time, or again after a preemption."""
         request, plan = state.request, state.plan
+        if plan.probe:
+            # The gaps are not known until `record_repair`.
+            self._requests[request.request_id].prefix_hit = prefix_hit
+        else:
+            self._record_plan(state, prefix_hit)
+
+    def _record_plan(self, state: RequestState, prefix_hit: int) -> None:
+        request, plan = state.request, state.plan
         if self._debug and plan.is_approximate:
             logger.info("span_cache: request %s: %s", request.request_id, plan.describe(prefix_hit))
         if request.was_preempted:
@@ -60,16 +70,41 @@ class SpanCacheStats:
         missed.setdefault(source.document.key, source.num_computed_tokens)
         self.counts["stored_tokens"] += end - source.num_computed_tokens
 
-    def record_copy(self, state: RequestState, span: int, copy: Copy) -> None:
-        own, document = self._requests[state.request.request_id], state.plan.documents[span]
-        if span not in own.counted_spans:
-            own.counted_spans.add(span)
-            self.counts["misses" if document.key in own.missed else "hits"] += 1
-        if not state.request.was_preempted:
-            stored_before = own.missed.get(document.key, len(document.tokens))
-            reused = max(min(copy.end - copy.start, stored_before - copy.offset), 0)
-            self.counts["reused_tokens"] += reused
-            state.request.count_cached_tokens(spliced=reused)
+    def record_copy(self, state: RequestState, copied: SplicedSegment) -> None:
+        own = self._requests[state.request.request_id]
+        if copied.span not in own.counted_spans:
+            own.counted_spans.add(copied.span)
+            self.counts["misses" if state.plan.documents[copied.span].key in own.missed else "hits"] += 1
+        if not state.plan.probe:
+            self._record_reuse(state, copied)
+
+    def record_repair(self, state: RequestState) -> None:
+        """The gaps have been chosen. What they leave of the probe's copies has been reused."""
+        plan = state.plan
+        self._record_plan(state, self._requests[state.request.request_id].prefix_hit)
+        self.counts["probed_tokens"] += plan.num_prompt_tokens - plan.spans[0][0] - count_tokens(plan.spans)
+        for segment in plan.spliced:
+            self._record_reuse(state, segment)
+
+    def record_failed_probe(self) -> None:
+        self.counts["failed_probes"] += 1
+        if not self._has_logged_failed_probe:
+            self._has_logged_failed_probe = True
+            logger.warning(
+                "span_cache: a probe could not read the model's attention, so the first tokens of each span "
+                "are repaired instead, as with --gap-policy-name span_aware; later ones are only counted"
+            )
+
+    def _record_reuse(self, state: RequestState, copied: SplicedSegment) -> None:
+        if state.request.was_preempted:
+            return
+        document = state.plan.documents[copied.span]
+        stored_before = self._requests[state.request.request_id].missed.get(
+            document.key, len(document.tokens)
+        )
+        reused = max(min(copied.end - copied.start, stored_before - copied.offset), 0)
+        self.counts["reused_tokens"] += reused
+        state.request.count_cached_tokens(spliced=reused)
 
     def forget(self, request_id: str) -> None:
         self._requests.pop(request_id, None)

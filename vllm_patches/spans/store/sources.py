@@ -9,11 +9,17 @@ from vllm_patches.spans.store.pool import BlockTables, Pool
 
 @dataclass(eq=False)
 class Source:
-    """A document that some request has leased. While it is leased, its blocks cannot be evicted."""
+    """A document that some request has leased. While it is leased, its blocks cannot be evicted.
+
+    `tables` has the blocks from `first_block` on. Those before it belong to the source of the `anchor`, which
+    is leased only until this one is computed, since nothing is spliced from it.
+    """
 
     document: Document
+    first_block: int
     tables: BlockTables
     num_computed_tokens: int
+    anchor: "Source | None" = None
     leases: int = 0
 
     @property
@@ -22,10 +28,19 @@ class Source:
 
     @property
     def num_missing_blocks(self) -> int:
-        return (len(self.document.hashes) - len(self.tables[0])) * len(self.tables)
+        return (len(self.document.hashes) - self.first_block - len(self.tables[0])) * len(self.tables)
 
-    def block_ids(self) -> Blocks:
-        return tuple([block.block_id for block in table] for table in self.tables)
+    def with_anchor(self) -> list["Source"]:
+        return [self.anchor, self] if self.anchor else [self]
+
+    def tables_with_anchor(self) -> BlockTables:
+        if self.anchor is None:
+            return self.tables
+        return [shared + own for shared, own in zip(self.anchor.tables, self.tables, strict=True)]
+
+
+def block_ids(tables: BlockTables) -> Blocks:
+    return tuple([block.block_id for block in table] for table in tables)
 
 
 class Sources:
@@ -41,9 +56,12 @@ class Sources:
     def lease(self, document: Document) -> Source:
         source = self.leased.get(document.key)
         if source is None:
-            tables = self._pool.take_cached(document.hashes)
-            num_computed_tokens = min(len(tables[0]) * self._pool.block_size, len(document.tokens))
-            source = self.leased[document.key] = Source(document, tables, num_computed_tokens)
+            first = len(document.shared.hashes) if document.shared else 0
+            tables = self._pool.take_cached(document.hashes[first:])
+            num_computed_tokens = min((first + len(tables[0])) * self._pool.block_size, len(document.tokens))
+            source = self.leased[document.key] = Source(document, first, tables, num_computed_tokens)
+            if document.shared and not source.ready:
+                source.anchor = self.lease(document.shared)
         source.leases += 1
         return source
 
@@ -52,13 +70,21 @@ class Sources:
         if not source.leases:
             del self.leased[source.document.key]
             self._pool.free(source.tables)
+            self._release_anchor(source)
 
     def allocate(self, source: Source) -> None:
-        self._pool.extend(source.tables, len(source.document.hashes))
+        self._pool.extend(source.tables, len(source.document.hashes) - source.first_block)
 
     def advance(self, source: Source, num_computed_tokens: int) -> None:
         """Record that a committed step computes the source this far."""
         size = self._pool.block_size
         first, source.num_computed_tokens = source.num_computed_tokens // size, num_computed_tokens
         end = len(source.document.hashes) if source.ready else num_computed_tokens // size
-        self._pool.publish(source.document, source.tables, first, end)
+        self._pool.publish(source.document, source.tables_with_anchor(), first, end)
+        if source.ready:
+            self._release_anchor(source)
+
+    def _release_anchor(self, source: Source) -> None:
+        if source.anchor:
+            self.release(source.anchor)
+            source.anchor = None

@@ -28,6 +28,7 @@ class RequestAdapter:
     def __init__(self, request: vllm.Request, scheduler: vllm.Scheduler) -> None:
         self._request, self._scheduler, self._manager = request, scheduler, scheduler.kv_cache_manager
         self.request_id, self.num_prompt_tokens = request.request_id, request.num_prompt_tokens
+        self.block_size = scheduler.block_size
 
     @property
     def num_computed_tokens(self) -> int:
@@ -173,8 +174,7 @@ class LimitsAdapter:
     @property
     def num_free_rows(self) -> int:
         scheduler = self._scheduler
-        limit = getattr(scheduler, "max_num_active_reqs", scheduler.max_num_running_reqs)
-        return limit - len(scheduler.running) - scheduler.num_waiting_for_streaming_input
+        return scheduler.max_num_running_reqs - len(scheduler.running) - scheduler.num_waiting_for_streaming_input
 
     @property
     def longest_prefill(self) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 
 from vllm_patches.spans import settings
 from vllm_patches.spans.planning import policies
+from vllm_patches.spans.vllm_hooks import spare_rows
 
 Original = Callable[..., Any]
 
@@ -32,7 +33,8 @@ def add_cli_args(original: Original, parser: Any, *args: Any, **kwargs: Any) -> 
     parser = original(parser, *args, **kwargs)
     group = parser.add_argument_group("SpanCache", "The span cache of vllm-patches.")
     group.add_argument(
-        "--gap-policy-name", help="none, span_aware (the default), a registered name or module:Class."
+        "--gap-policy-name",
+        help="query_aware (the default), span_aware, none, a registered name or module:Class.",
     )
     group.add_argument(
         "--gap-policy-config", help="""The policy's arguments, such as '{"gap_length": 16}'."""
@@ -71,7 +73,9 @@ def create_engine_config(original: Original, self: Any, *args: Any, **kwargs: An
     if isinstance(self.additional_config, dict) and _UNCHECKED_KEY in self.additional_config:
         self.additional_config = dict(self.additional_config)
         _choose(self, *self.additional_config.pop(_UNCHECKED_KEY))
-    return original(self, *args, **kwargs)
+    vllm_config = original(self, *args, **kwargs)
+    spare_rows.reserve(vllm_config)
+    return vllm_config
 
 
 def gap_policy(vllm_config: Any) -> policies.GapPolicy:

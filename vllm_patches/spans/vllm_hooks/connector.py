@@ -9,7 +9,7 @@ from typing import Any
 
 from vllm_patches.core.log import logger
 from vllm_patches.spans.planning import intervals
-from vllm_patches.spans.planning.progress import Phase
+from vllm_patches.spans.planning.progress import RUNNING_PHASES
 from vllm_patches.spans.scheduler import loads
 from vllm_patches.spans.vllm_hooks import support
 from vllm_patches.spans.vllm_hooks.adapters import RequestAdapter
@@ -135,9 +135,7 @@ def find_failed_loads(
     cache = span_cache_of(self)
     if cache is None:
         return original(self, requests, invalid_block_ids, num_scheduled_tokens, *args, **kwargs)
-    running = {
-        key: state for key, state in cache.states.items() if state.phase in (Phase.PREFILLING, Phase.ORDINARY)
-    }
+    running = {key: state for key, state in cache.states.items() if state.phase in RUNNING_PHASES}
     scheduled = dict(num_scheduled_tokens)
     for key, state in running.items():
         if state.plan.holes:
@@ -146,5 +144,5 @@ def find_failed_loads(
             )
     result = original(self, requests, invalid_block_ids, scheduled, *args, **kwargs)
     for key in result[0] & running.keys():
-        loads.failed(running[key], cache.planner.sources)
+        loads.failed(running[key], cache.planner)
     return result

@@ -62,7 +62,7 @@ class SpanCache:
                 if markers_ask_for_spans(adapter):
                     raise Fallback(self.obstacle)
             elif plan := self.admission.admit(adapter):
-                self.states[request.request_id] = RequestState(adapter, plan)
+                self.planner.add(adapter, plan)
         except Fallback as fallback:
             self.stats.record_fallback(request.request_id, fallback.reason, fallback.__cause__)
 

@@ -176,5 +176,5 @@ def _anchor(model_config: Any) -> list[int]:
 
     tokenizer = cached_tokenizer_from_config(model_config)
     bos = getattr(tokenizer or model_config.hf_text_config, "bos_token_id", None)
-    anchor = anchor_tokens(tokenizer, bos)
+    anchor = anchor_tokens(tokenizer, bos, model_config.max_model_len)
     return anchor if all(0 <= token < model_config.get_vocab_size() for token in anchor) else []

@@ -16,6 +16,8 @@ COUNTERS = {
     "reused_tokens": "Span tokens spliced from what was already stored.",
     "recomputed_tokens": "Tokens recomputed in place: gaps, and holes in what a KV connector loaded.",
     "stored_tokens": "Tokens computed for sources.",
+    "probed_tokens": "Tokens outside spans that were computed twice: by a probe, and again with the repair.",
+    "failed_probes": "Probes without scores, after which the first tokens of each span were repaired.",
 }
 COUNTERS_BY_REASON = {
     "fallbacks": "Requests with spans that were computed exactly.",

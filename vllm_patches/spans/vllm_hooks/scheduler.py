@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm_patches.spans.scheduler import loads
-from vllm_patches.spans.vllm_hooks import effect, engine_start, headers
+from vllm_patches.spans.vllm_hooks import effect, engine_start, headers, probe
 from vllm_patches.spans.vllm_hooks.adapters import is_running
 from vllm_patches.spans.vllm_hooks.engine import has_markers, span_cache_of, state_of
 from vllm_patches.spans.vllm_hooks.interfaces import KVCacheManager, Request, Scheduler, SchedulerOutput
@@ -68,6 +68,14 @@ def cache_blocks(original: Original, self: KVCacheManager, request: Request, num
     return original(self, request, num_computed_tokens)
 
 
+def reset_prefix_cache(original: Original, self: KVCacheManager) -> bool:
+    """The cache is reset when the weights change, and those decide what a probe chooses."""
+    was_reset = original(self)
+    if was_reset and (cache := span_cache_of(self)):
+        cache.planner.probes.forget_choices()
+    return was_reset
+
+
 def commit(original: Original, self: Scheduler, scheduler_output: SchedulerOutput) -> Any:
     cache = span_cache_of(self)
     if cache and hasattr(cache, "planner"):
@@ -92,9 +100,17 @@ def free_request(original: Original, self: Scheduler, request: Request, *args: A
     return result
 
 
-def update_from_output(original: Original, self: Scheduler, *args: Any, **kwargs: Any) -> Any:
-    by_client = original(self, *args, **kwargs)
-    if cache := span_cache_of(self):
+def update_from_output(
+    original: Original, self: Scheduler, scheduler_output: SchedulerOutput, model_runner_output: object
+) -> Any:
+    cache = span_cache_of(self)
+    for request_id, step in getattr(scheduler_output, "span_steps", {}).items():
+        if cache and step.question:
+            cache.planner.probes.scored(
+                request_id, step.question, probe.take_scores(model_runner_output, request_id)
+            )
+    by_client = original(self, scheduler_output, model_runner_output)
+    if cache:
         if cache.lost_wrapper:
             effect.stop_if_strict(cache.lost_wrapper)
         if cache.stats.counts and (some := next((c.outputs for c in by_client.values() if c.outputs), None)):

@@ -141,7 +141,12 @@ ENGINE = (
     ),
     Target(_SCHEDULER, "Scheduler._preempt_request", wrap=f"{_scheduler}:preempt", params=["request"]),
     Target(_SCHEDULER, "Scheduler._free_request", wrap=f"{_scheduler}:free_request", params=["request"]),
-    Target(_SCHEDULER, "Scheduler.update_from_output", wrap=f"{_scheduler}:update_from_output"),
+    Target(
+        _SCHEDULER,
+        "Scheduler.update_from_output",
+        wrap=f"{_scheduler}:update_from_output",
+        params=["scheduler_output", "model_runner_output"],
+    ),
     Target(
         _SCHEDULER,
         "Scheduler._build_kv_connector_meta",
@@ -175,6 +180,7 @@ ENGINE = (
             "full_sequence_must_fit",
         ],
     ),
+    Target(_KV_CACHE_MANAGER, "KVCacheManager.reset_prefix_cache", wrap=f"{_scheduler}:reset_prefix_cache"),
     Target(_KV_CACHE_MANAGER, "KVCacheManager.take_events", wrap=f"{__package__}.kv_events:take_events"),
     Target(
         _KV_CACHE_MANAGER,
@@ -202,6 +208,17 @@ WORKER = (
         "RequestState.add_request",
         wrap=f"{_worker}:add_request",
         params=["req_id", "prompt_len", "all_token_ids"],
+    ),
+    Target(
+        "vllm.v1.worker.gpu.sample.prompt_logprob",
+        "PromptLogprobsWorker.compute_prompt_logprobs",
+        wrap=f"{__package__}.probe:compute_prompt_logprobs",
+    ),
+    Target(
+        "vllm.v1.worker.gpu.cudagraph_utils",
+        "CudaGraphManager.dispatch",
+        wrap=f"{__package__}.probe:dispatch",
+        params=["num_reqs", "num_tokens"],
     ),
 )
 

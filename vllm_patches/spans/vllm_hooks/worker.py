@@ -15,6 +15,7 @@ from vllm_patches.spans.vllm_hooks.interfaces import (
     SchedulerOutput,
 )
 from vllm_patches.spans.vllm_hooks.outputs import prefill_only, without
+from vllm_patches.spans.vllm_hooks.probe import Scorer
 from vllm_patches.spans.worker.rows import BatchRow, VirtualRequests
 
 Original = Callable[..., Any]
@@ -28,9 +29,10 @@ class RowTokens(list[int]):
 
 
 class SpanWorker:
-    """`splice` is set once the self-check has passed."""
+    """`splice` and `scorer` are set once the self-check has passed."""
 
     splice: Callable[[Sequence[Step]], object]
+    scorer: Scorer | None = None
 
     def __init__(self, block_size: int, watch: WrapperWatch) -> None:
         self.watch = watch
@@ -88,11 +90,14 @@ def _as_request(row: BatchRow, request: Any) -> NewRequestData:
 
 
 def attach(runner: ModelRunner, block_size: int) -> SpanWorker:
-    watch = WrapperWatch(effect.PATCH_NAME, targets.WORKER, [runner, runner.req_states])
+    parts = [
+        getattr(runner, name, None) for name in ("req_states", "prompt_logprobs_worker", "cudagraph_manager")
+    ]
+    watch = WrapperWatch(effect.PATCH_NAME, targets.WORKER, [runner, *parts])
     worker = vars(runner)["span_worker"] = SpanWorker(block_size, watch)
     # On the object, so that nothing that happens to the class can remove it.
     shadowed = vars(runner).get("prepare_inputs")
-    runner.prepare_inputs = functools.partial(_refuse_unfinished_step, shadowed, runner, worker)
+    runner.prepare_inputs = functools.partial(_prepare_inputs, shadowed, runner, worker)
     watch.check()
     return worker
 
@@ -106,7 +111,7 @@ def lost_wrapper_in(worker: Any) -> str:
     return lost_wrapper(worker.model_runner)
 
 
-def _refuse_unfinished_step(
+def _prepare_inputs(
     shadowed: Original | None,
     runner: ModelRunner,
     worker: SpanWorker,
@@ -119,7 +124,10 @@ def _refuse_unfinished_step(
         worker.watch.lost = worker.watch.check() or f"the model runner did not call the patched {method}"
         raise RuntimeError(f"span_cache: this step cannot be computed correctly, since {worker.watch.lost}")
     prepare_inputs = shadowed or functools.partial(type(runner).prepare_inputs, runner)
-    return prepare_inputs(scheduler_output, *args, **kwargs)
+    batch = prepare_inputs(scheduler_output, *args, **kwargs)
+    if worker.scorer:
+        worker.scorer.find_questions(batch)
+    return batch
 
 
 def execute_model(
@@ -128,8 +136,10 @@ def execute_model(
     if worker := getattr(self, "span_worker", None):
         for request_id in worker.virtual_requests.take_ids():
             self._remove_request(request_id)
-        if _steps_of(scheduler_output):
+        if steps := _steps_of(scheduler_output):
             worker.watch.check()
+            if worker.scorer:
+                worker.scorer.begin_step(steps)
         scheduler_output = worker.expand(scheduler_output)
     return original(self, scheduler_output, *args, **kwargs)
 

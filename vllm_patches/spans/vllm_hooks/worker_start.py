@@ -14,6 +14,7 @@ from vllm_patches.spans.vllm_hooks import flashinfer_prefill, monitors
 from vllm_patches.spans.vllm_hooks.effect import PATCH_NAME
 from vllm_patches.spans.vllm_hooks.interfaces import ModelRunner, RunnerRequests, Worker
 from vllm_patches.spans.vllm_hooks.layers import cache_layers, require_attributes, rotary_frequencies
+from vllm_patches.spans.vllm_hooks.probe import Scorer
 from vllm_patches.spans.vllm_hooks.self_check_pass import compute_repeated_prompt
 from vllm_patches.spans.vllm_hooks.worker import attach, lost_wrapper
 from vllm_patches.spans.worker.calibration import calibrate
@@ -51,7 +52,7 @@ def _prepare(worker: Worker, block_size: int) -> Report:
         for some in moves(steps, block_size):
             splicer(some)
 
-    span_worker.splice = splice
+    span_worker.splice, span_worker.scorer = splice, Scorer(runner, layers, block_size)
     return report
 
 

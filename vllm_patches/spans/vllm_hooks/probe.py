@@ -1,0 +1,136 @@
+"""The workers' part of a probe: keep the question's queries during the pass, and score them after it.
+
+vLLM's output has no field for scores. They travel among its prompt log-probabilities, under keys that are
+no request's id, since those are copied to the host without waiting.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from vllm_patches.spans.planning.step import Step
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from vllm_patches.spans.kv.layout import Layer
+
+Original = Callable[..., Any]
+
+_KEY_PREFIX = "\0span-scores-"
+
+
+class Scores(NamedTuple):
+    tensor: "Tensor"
+
+    def to_cpu_nonblocking(self) -> "Scores":
+        return Scores(self.tensor.to("cpu", non_blocking=True))
+
+
+def take_scores(model_runner_output: Any, request_id: str) -> Sequence[float] | None:
+    """In the engine's process."""
+    scores = model_runner_output.prompt_logprobs_dict.pop(_KEY_PREFIX + request_id, None)
+    return None if scores is None else scores.tensor.numpy()
+
+
+class Scorer:
+    """Only the last pipeline stage has layers to score, since only its output reaches the scheduler."""
+
+    def __init__(self, runner: Any, layers: Sequence["Layer"], block_size: int) -> None:
+        self._runner, self._block_size = runner, block_size
+        self._attention = runner.compilation_config.static_forward_context
+        self._layers = self._choose(layers) if runner.is_last_pp_rank else []
+        self._steps: Mapping[str, Step] = {}
+        self._in_batch: dict[str, slice] = {}
+        self._queries: dict[tuple[str, str], Tensor] = {}
+        for layer in self._layers:
+            # On the object, because every attention backend has a class of its own.
+            impl = self._attention[layer.name].impl
+            impl.forward = functools.partial(self._keep_queries, layer.name, impl.forward)
+        if self._layers:
+            runner.prompt_logprobs_worker.span_scorer = self
+
+    @property
+    def is_probing(self) -> bool:
+        return bool(self._steps)
+
+    def begin_step(self, steps: Mapping[str, Step]) -> None:
+        self._steps = {key: step for key, step in steps.items() if step.question} if self._layers else {}
+        self._in_batch, self._queries = {}, {}
+        if self._runner.cudagraph_manager is not None:
+            self._runner.cudagraph_manager.span_probe_in_batch = bool(self._steps)
+
+    def find_questions(self, batch: Any) -> None:
+        """A question is the end of the row that has its request's id."""
+        for request_id, step in self._steps.items():
+            if question := step.question:
+                end = int(batch.query_start_loc_np[batch.req_ids.index(request_id) + 1])
+                self._in_batch[request_id] = slice(end - (question.end - question.start), end)
+
+    def take_scores(self) -> dict[str, Scores]:
+        """Nothing for a request whose queries were not seen, as when attention is compiled into the graph."""
+        found = {
+            _KEY_PREFIX + request_id: Scores(self._score(request_id, step))
+            for request_id, step in self._steps.items()
+            if all((request_id, layer.name) in self._queries for layer in self._layers)
+        }
+        self.begin_step({})
+        return found
+
+    def _choose(self, layers: Sequence["Layer"]) -> list["Layer"]:
+        """The later half, where attention follows meaning; of those, the ones that see the whole prompt."""
+        from vllm.model_executor.models.utils import extract_layer_index
+
+        middle = self._runner.model_config.hf_text_config.num_hidden_layers // 2
+        later = [layer for layer in layers if extract_layer_index(layer.name) >= middle] or list(layers)
+        return [layer for layer in later if not self._attention[layer.name].sliding_window] or later
+
+    def _keep_queries(
+        self, name: str, forward: Original, attention: Any, query: "Tensor", *args: Any, **kwargs: Any
+    ) -> Any:
+        for request_id, tokens in self._in_batch.items():
+            queries = query[tokens].float().reshape(-1, attention.num_heads, attention.head_size)
+            scale = attention.impl.scale * (attention._q_scale if query.element_size() == 1 else 1)
+            self._queries[request_id, name] = queries * scale
+        return forward(attention, query, *args, **kwargs)
+
+    def _score(self, request_id: str, step: Step) -> "Tensor":
+        import numpy as np
+        import torch
+        from vllm.distributed import tensor_model_parallel_all_reduce
+
+        from vllm_patches.spans.kv.layout import slot_numbers
+        from vllm_patches.spans.kv.moves import upload
+        from vllm_patches.spans.worker.scoring import attention_received
+
+        positions = np.arange(step.rows[-1].end)
+        tables = np.array([table[: -(-len(positions) // self._block_size)] for table in step.block_ids])
+        slots = upload(
+            torch.from_numpy(slot_numbers(tables, positions, self._block_size)), self._runner.device
+        )
+        scores = torch.zeros(len(positions), device=slots.device)
+        for layer in self._layers:
+            attention, queries = self._attention[layer.name], self._queries[request_id, layer.name]
+            if layer.cache.element_size() == 1:
+                queries = queries * attention._k_scale
+            scores += attention_received(layer, queries, slots[layer.group], attention.sliding_window or 0)
+        return tensor_model_parallel_all_reduce(scores)
+
+
+def compute_prompt_logprobs(original: Original, self: object, *args: Any, **kwargs: Any) -> Any:
+    result = original(self, *args, **kwargs)
+    scorer = getattr(self, "span_scorer", None)
+    return {**result, **scorer.take_scores()} if scorer and scorer.is_probing else result
+
+
+def dispatch(
+    original: Original, self: object, num_reqs: int, num_tokens: int, *args: Any, **kwargs: Any
+) -> Any:
+    """A full CUDA graph replays attention without Python, so a probe's step runs without one."""
+    batch = original(self, num_reqs, num_tokens, *args, **kwargs)
+    if not getattr(self, "span_probe_in_batch", False) or batch.cg_mode.name != "FULL":
+        return batch
+    eager = type(batch.cg_mode).NONE
+    return type(batch)(
+        eager, num_tokens=num_tokens, num_reqs=num_reqs, num_active_loras=batch.num_active_loras
+    )

@@ -1,0 +1,47 @@
+"""How much attention a question pays to each position before it. Nothing here makes the host wait."""
+
+import torch
+
+from vllm_patches.spans.kv.layout import Layer
+
+# The most numbers in one chunk's keys, and in its attention weights.
+_CHUNK_NUMBERS = 4 << 20
+
+
+def attention_received(
+    layer: Layer, queries: torch.Tensor, slots: torch.Tensor, window: int = 0
+) -> torch.Tensor:
+    """For each position, its attention weights summed over the queries and heads of one layer.
+
+    `slots` are those of all positions up to the last query's. `queries` are [tokens, heads, head size] in
+    float32, scaled so that their product with a stored key is the logit. `window` is 0 for full attention.
+    """
+    num_queries, num_heads, size = queries.shape
+    length, num_kv_heads, keys_at = len(slots), layer.cache.shape[1], layer.layout.keys
+    # Heads that share their keys become one longer run of queries.
+    grouped = queries.transpose(0, 1).reshape(num_kv_heads, -1, size)
+    query_positions = torch.arange(length - num_queries, length, device=slots.device)
+    query_positions = query_positions.repeat(num_heads // num_kv_heads)[:, None]
+    first = max(length - num_queries - window + 1, 0) if window else 0
+    step = max(_CHUNK_NUMBERS // max(layer.numbers_per_slot, num_heads * num_queries), 1)
+    chunks = [(start, min(start + step, length)) for start in range(first, length, step)]
+
+    def logits(start: int, end: int) -> torch.Tensor:
+        keys = layer.read(slots[start:end])[..., keys_at.start : keys_at.stop]
+        result = grouped @ keys.permute(1, 2, 0)
+        # Without a window, only the question's own positions are hidden from any of its tokens.
+        masked_from = start if window else min(max(length - num_queries, start), end)
+        distance = query_positions - torch.arange(masked_from, end, device=slots.device)
+        hidden = (distance < 0) | (distance >= (window or length))
+        result[..., masked_from - start :].masked_fill_(hidden, -torch.inf)
+        return result
+
+    scores = torch.zeros(length, device=slots.device)
+    if len(chunks) == 1:
+        scores[first:] = logits(*chunks[0]).softmax(-1).sum((0, 1))
+        return scores
+    # A long prompt's logits are computed twice, so that they need not all be kept.
+    totals = torch.stack([logits(*chunk).logsumexp(-1) for chunk in chunks]).logsumexp(0)[..., None]
+    for start, end in chunks:
+        scores[start:end] = logits(start, end).sub_(totals).exp_().sum((0, 1))
+    return scores
