@@ -4,9 +4,8 @@ import random
 
 from vllm_patches.bench.data import Example
 from vllm_patches.bench.engine import Engine
+from vllm_patches.bench.modes import DEFAULT
 from vllm_patches.bench.samples import DOCUMENTS, MODEL, QUESTIONS, REVISION
-
-GAP = 32
 
 
 def main() -> None:
@@ -14,7 +13,8 @@ def main() -> None:
     engine = Engine(MODEL, revision=REVISION, max_model_len=4096)
     rng, names, results = random.Random(0), list(DOCUMENTS)[:5], []
     engine.run(
-        [engine.prompt(Example("Ready?", ("A first request, so that neither side pays for it. " * 8,)))], GAP
+        [engine.prompt(Example("Ready?", ("A first request, so that neither side pays for it. " * 8,)))],
+        DEFAULT,
     )
     for number, (_, question, expected) in enumerate(QUESTIONS[:5], 1):
         # Another document first each time, as from a retriever, is enough to miss the prefix cache.
@@ -22,10 +22,10 @@ def main() -> None:
         print(f"[{number}/5] {question}", flush=True)
         prompt = engine.prompt(Example(question, tuple(DOCUMENTS[name] for name in order)))
         sides = {}
-        for label, gap in (("span cache", GAP), ("stock vLLM", None)):
-            with engine.mode(gap):
-                (first,), seconds = engine.run([prompt], gap)
-                (whole,), _ = engine.run([prompt], gap, max_tokens=32)
+        for label, mode in (("span cache", DEFAULT), ("stock vLLM", None)):
+            with engine.mode(mode):
+                (first,), seconds = engine.run([prompt], mode)
+                (whole,), _ = engine.run([prompt], mode, max_tokens=32)
             sides[label] = (seconds, first.num_cached_tokens, " ".join(whole.outputs[0].text.split()))
         results.append((f"{question} (The documents say: {expected}.)", order, len(prompt.token_ids), sides))
     engine.close()

@@ -10,25 +10,53 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from vllm_patches.bench import data
-from vllm_patches.bench.data import BenchError
+from vllm_patches.bench import data, sets
+from vllm_patches.bench.data import BenchError, Example
+
+_GAPS, _DOCUMENTS = (0, 16, 32), 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.description = "Compare stock vLLM, with its prefix cache, against the span cache at several gaps."
+    parser.description = (
+        "Compare stock vLLM, with its prefix cache, against the span cache's gaps and policies."
+    )
     add = parser.add_argument
     add("--model", required=True, help="a model's name or folder")
-    add("--data", type=Path, metavar="FILE", help="SQuAD JSON or JSON Lines (default: 16 built-in questions)")
-    add("--gaps", type=_number(0), nargs="+", default=[0, 16, 32], metavar="N", help="default: 0 16 32")
+    source = parser.add_mutually_exclusive_group().add_argument
+    source(
+        "--data", type=Path, metavar="FILE", help="SQuAD JSON or JSON Lines (default: 16 built-in questions)"
+    )
+    source("--set", choices=sets.NAMES, metavar="NAME", help=f"generated data: {', '.join(sets.NAMES)}")
+    add("--seed", type=_number(0), default=0, metavar="N", help="generates or samples the data (default: 0)")
+    add(
+        "--length",
+        type=_number(1),
+        metavar="TOKENS",
+        help=f"of a generated document, roughly (default: {sets.LENGTH})",
+    )
+    add("--gaps", type=_number(0), nargs="+", default=[], metavar="N", help="gap lengths to compare")
+    add(
+        "--policies",
+        nargs="+",
+        default=[],
+        metavar="NAME[=JSON]",
+        help="policies to compare: default, a built-in name or module:Class, with its settings "
+        "(with neither option: --gaps 0 16 32 --policies default)",
+    )
     add("--questions", type=_number(1), default=100, metavar="N", help="use at most this many (default: 100)")
     add(
         "--documents",
         type=_number(1),
-        default=4,
         metavar="N",
-        help="in a prompt, except JSON Lines (default: 4)",
+        help=f"in a prompt, except JSON Lines (default: {_DOCUMENTS}, or {sets.DOCUMENTS} with --set)",
     )
-    add("--timed", type=_number(1), default=5, metavar="N", help="questions timed one by one (default: 5)")
+    add(
+        "--timed",
+        type=_number(0),
+        default=5,
+        metavar="N",
+        help="questions timed one by one; 0 for no timing and no plot (default: 5)",
+    )
     add(
         "--batch",
         type=_number(1),
@@ -63,16 +91,20 @@ def _handle(arguments: argparse.Namespace) -> int:
 
 
 def _bench(arguments: argparse.Namespace) -> None:
-    examples = data.load(arguments.data, arguments.documents, arguments.questions)
+    examples = _examples(arguments)
     json_file, plot_file = _output_files(arguments.output, arguments.data)
     if not find_spec("vllm"):
         raise BenchError("vLLM is not installed")
-    if not (can_plot := find_spec("matplotlib")):
+    can_plot = arguments.timed and find_spec("matplotlib")
+    if arguments.timed and not can_plot:
         print("matplotlib is not installed, so there will be no plot", file=sys.stderr)
-    from vllm_patches.bench import measure, report
-    from vllm_patches.bench.engine import Engine
+    from vllm_patches.bench import measure, modes, report
+    from vllm_patches.bench.engine import Engine, prepare_environment
     from vllm_patches.core.guards import vllm_version
 
+    # First, because a policy's module may import vLLM.
+    prepare_environment()
+    compared = [*sorted({*arguments.gaps}), *map(modes.policy, dict.fromkeys(arguments.policies))]
     print(f"Starting vLLM with {arguments.model} ...", file=sys.stderr)
     with contextlib.redirect_stdout(sys.stderr):
         try:
@@ -81,11 +113,14 @@ def _bench(arguments: argparse.Namespace) -> None:
             raise BenchError(f"vLLM did not start: {error}") from error
         with contextlib.closing(engine):
             rows = measure.compare(
-                engine, examples, sorted({*arguments.gaps}), arguments.timed, arguments.batch
+                engine, examples, compared or [*_GAPS, modes.DEFAULT], arguments.timed, arguments.batch
             )
     setup = {
         "model": arguments.model,
-        "data": arguments.data.name if arguments.data else "built-in",
+        "data": arguments.data.name if arguments.data else arguments.set or "built-in",
+        "seed": arguments.seed,
+        "documents": max(len(example.documents) for example in examples),
+        **({"length": arguments.length or sets.LENGTH} if arguments.set else {}),
         "questions": len(examples),
         "timed": min(arguments.timed, len(examples)),
         "batch": arguments.batch,
@@ -98,6 +133,15 @@ def _bench(arguments: argparse.Namespace) -> None:
     if can_plot:
         report.write_plot(plot_file, setup, rows)
     print(f"\nWrote {json_file}" + (f" and {plot_file}" if can_plot else ""))
+
+
+def _examples(arguments: argparse.Namespace) -> list[Example]:
+    if arguments.set:
+        documents, length = arguments.documents or sets.DOCUMENTS, arguments.length or sets.LENGTH
+        return sets.generate(arguments.set, arguments.questions, arguments.seed, documents, length)
+    if arguments.length:
+        raise BenchError("--length is for generated documents, so it needs --set")
+    return data.load(arguments.data, arguments.documents or _DOCUMENTS, arguments.questions, arguments.seed)
 
 
 def _output_files(name: Path, source: Path | None) -> list[Path]:

@@ -7,9 +7,11 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm_patches.bench import samples
+
+ANSWER_TOKENS = 24
 
 # Ours, then the names that retrieval data sets and RAGAS use. The first that a record has is read.
 # "answer" is last, because beside a ground truth it holds what a model said.
@@ -23,26 +25,42 @@ class BenchError(Exception):
     """Something for the user to put right. It is shown without a traceback."""
 
 
+class Turn(NamedTuple):
+    question: str
+    answer: str
+
+
 @dataclass(frozen=True)
 class Example:
+    """An answer is right if it contains one of `answers` and none of `wrong_answers`.
+
+    `history` is the conversation before `question`; the documents are in its first turn. `answer_start` is
+    put in the model's mouth, and it may add `answer_tokens` more.
+    """
+
     question: str
     documents: tuple[str, ...]
     answers: tuple[str, ...] = ()
+    wrong_answers: tuple[str, ...] = ()
+    system: str = ""
+    history: tuple[Turn, ...] = ()
+    answer_start: str = ""
+    answer_tokens: int = ANSWER_TOKENS
 
 
-def load(path: Path | None, documents: int, limit: int) -> list[Example]:
-    """At most `limit` examples, the same in every run. SQuAD's get other paragraphs, up to `documents`."""
+def load(path: Path | None, documents: int, limit: int, seed: int = 0) -> list[Example]:
+    """At most `limit` examples, chosen by `seed`. SQuAD's get other paragraphs, up to `documents`."""
     if path is None:
         found = [
             Example(text, (samples.DOCUMENTS[key],), (answer,)) for key, text, answer in samples.QUESTIONS
         ]
-        found = _with_others(found, documents)
+        found = _with_others(found, documents, seed)
     else:
         try:
-            found = _parse(_read(path), documents)
+            found = _parse(_read(path), documents, seed)
         except BenchError as error:
             raise BenchError(f"{path}: {error}") from None
-    return found if len(found) <= limit else random.Random(0).sample(found, limit)
+    return found if len(found) <= limit else random.Random(seed).sample(found, limit)
 
 
 def _read(path: Path) -> str:
@@ -56,7 +74,7 @@ def _read(path: Path) -> str:
         raise BenchError(f"line {line} is not UTF-8; save the file as UTF-8") from None
 
 
-def _parse(text: str, documents: int) -> list[Example]:
+def _parse(text: str, documents: int, seed: int) -> list[Example]:
     # Not splitlines(): JSON strings may hold U+2028 and the like.
     lines = [(number, line) for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1) if line.strip()]
     try:
@@ -66,7 +84,7 @@ def _parse(text: str, documents: int) -> list[Example]:
             raise BenchError(f"line {error.lineno} is not valid JSON: {error.msg}") from None
         whole = None
     if isinstance(whole, dict) and "data" in whole and not _first_key(whole, _QUESTION_KEYS):
-        found = _with_others(list(_squad(whole)), documents)
+        found = _with_others(list(_squad(whole)), documents, seed)
     elif isinstance(whole, list):
         found = [_example(record, f"item {number}") for number, record in enumerate(whole, 1)]
     elif whole is not None:
@@ -160,9 +178,9 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, str) and bool(value.strip()) and not re.search(r"[\ud800-\udfff]", value)
 
 
-def _with_others(examples: Sequence[Example], count: int) -> list[Example]:
+def _with_others(examples: Sequence[Example], count: int, seed: int) -> list[Example]:
     """As a retriever would give them: the right paragraph, somewhere among others."""
-    rng = random.Random(0)
+    rng = random.Random(seed)
     pool = list(dict.fromkeys(example.documents[0] for example in examples))
     result = []
     for example in examples:

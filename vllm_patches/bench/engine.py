@@ -7,29 +7,32 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import vllm_patches
+from vllm_patches.bench import prompts as prompt_builder
 from vllm_patches.bench.data import BenchError, Example
+from vllm_patches.bench.modes import Mode, Policy
 from vllm_patches.core import settings
 from vllm_patches.core.log import logger
-from vllm_patches.spans import Span, build_prompt
 from vllm_patches.spans.prompt.builder import Prompt
 
-_PLACE = "SPANCACHEPLACE"
-_INSTRUCTION = "Answer the question from the documents, in a few words."
+
+def prepare_environment() -> None:
+    """Set the variables that vLLM reads as it is imported."""
+    import torch
+
+    if not settings.CPU_PLATFORM.text() and not torch.accelerator.is_available():
+        os.environ[settings.CPU_PLATFORM.name] = "1"
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    os.environ.pop("VLLM_V1_SPANS_ENABLED", None)
+    _switch(on=True)
 
 
 class Engine:
     def __init__(self, model: str, **options: Any) -> None:
-        import torch
-
-        if not settings.CPU_PLATFORM.text() and not torch.accelerator.is_available():
-            os.environ[settings.CPU_PLATFORM.name] = "1"
+        prepare_environment()
         if settings.CPU_PLATFORM.read():
             options = {"dtype": "float32", "enforce_eager": True, **options}
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-        os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
-        os.environ.pop("VLLM_V1_SPANS_ENABLED", None)
-        _switch(on=True)
         from vllm import LLM
 
         self.llm = LLM(model, **{"max_model_len": -1, "max_logprobs": -1, **options})
@@ -58,8 +61,22 @@ class Engine:
             _switch(on=True)
             logger.setLevel(level)
 
-    def mode(self, gap: int | None) -> contextlib.AbstractContextManager[None]:
-        """Throughout, a gap of None means stock vLLM."""
+    @contextlib.contextmanager
+    def policy(self, policy: Policy) -> Iterator[None]:
+        """For the requests that give no gap length."""
+        admission = self.scheduler.span_cache.admission
+        before = admission.policy
+        if policy.instance is not None:
+            admission.policy = policy.instance
+        try:
+            yield
+        finally:
+            admission.policy = before
+
+    def mode(self, gap: Mode) -> contextlib.AbstractContextManager[None]:
+        """Call `run` inside this, with the same argument: a gap length, a policy, or None for stock vLLM."""
+        if isinstance(gap, Policy):
+            return self.policy(gap)
         return self.stock() if gap is None else contextlib.nullcontext()
 
     def forget(self) -> None:
@@ -67,28 +84,19 @@ class Engine:
             raise RuntimeError("the cache could not be emptied")
 
     def prompt(self, example: Example, preamble: str = "") -> Prompt:
-        tokenizer = self.llm.get_tokenizer()
-        frame = f"{_PLACE}\nAnswer:"
-        if getattr(tokenizer, "chat_template", True):
-            messages = [{"role": "user", "content": _PLACE}]
-            options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
-            frame = tokenizer.apply_chat_template(messages, **options)
-        before, after = frame.split(_PLACE)
-        parts: list[str | Span] = [before + preamble]
-        for document in example.documents:
-            parts += [Span(document), "\n\n"]
-        return build_prompt(tokenizer, [*parts, f"{_INSTRUCTION}\nQuestion: {example.question}{after}"])
+        return prompt_builder.build(self.llm.get_tokenizer(), example, preamble)
 
-    def run(
-        self, prompts: Sequence[Prompt], gap: int | None = None, **sampling: Any
-    ) -> tuple[list[Any], float]:
+    def text(self, output: Any) -> str:
+        """Also for an output that vLLM was told not to detokenize."""
+        return str(self.llm.get_tokenizer().decode(output.outputs[0].token_ids, skip_special_tokens=True))
+
+    def run(self, prompts: Sequence[Prompt], gap: Mode = None, **sampling: Any) -> tuple[list[Any], float]:
         """The outputs and their seconds. With one prompt and token, that is the time to first token."""
         from vllm import SamplingParams
 
         options = {"temperature": 0, "max_tokens": 1, **sampling}
-        params = [
-            SamplingParams(extra_args={**one.extra_args, "gap_length": gap}, **options) for one in prompts
-        ]
+        gap_length = {"gap_length": gap} if isinstance(gap, int) else {}
+        params = [SamplingParams(extra_args={**one.extra_args, **gap_length}, **options) for one in prompts]
         inputs = [{"prompt_token_ids": one.token_ids} for one in prompts]
         started = time.perf_counter()
         outputs = self.llm.generate(inputs, params, use_tqdm=False)

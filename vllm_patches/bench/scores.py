@@ -50,6 +50,24 @@ def f1(answer: str, references: Sequence[str]) -> float:
     return max(scores)
 
 
+def is_right(answer: str, references: Sequence[str], wrong: Sequence[str] = ()) -> bool:
+    """Whether the answer contains a reference and nothing in `wrong`, after SQuAD's normalisation."""
+    given = _normalised(answer)
+
+    def is_given(text: str) -> bool:
+        # A reference such as "A" is normalised to nothing, which every answer would contain.
+        if not (wanted := _normalised(text)):
+            return text.strip().lower() == answer.strip().rstrip(".").lower()
+        # Not \b, which would find nothing in scripts that are written without spaces.
+        return bool(re.search(rf"(?<![a-z0-9]){re.escape(wanted)}(?![a-z0-9])", given))
+
+    return any(map(is_given, references)) and not any(map(is_given, wrong))
+
+
 def _words(text: str) -> Counter[str]:
+    return Counter(_normalised(text).split())
+
+
+def _normalised(text: str) -> str:
     bare = text.lower().translate(str.maketrans("", "", string.punctuation))
-    return Counter(re.sub(r"\b(a|an|the)\b", " ", bare).split())
+    return " ".join(re.sub(r"\b(a|an|the)\b", " ", bare).split())

@@ -1,0 +1,58 @@
+"""How many of the documents' tokens an engine in this process recomputes."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_patches.spans.planning.intervals import count_tokens
+from vllm_patches.spans.prompt import markers
+from vllm_patches.spans.prompt.builder import Prompt
+from vllm_patches.spans.scheduler.request_state import RequestState
+
+
+@dataclass
+class Recomputation:
+    document_tokens: int
+    recomputed_tokens: int = 0
+
+
+class _KeptCounts(Counter[str]):
+    """The engine clears its counts whenever it has sent them to the front end. These remember the total."""
+
+    recomputed_tokens = 0
+
+    def clear(self) -> None:
+        self.recomputed_tokens += self["recomputed_tokens"]
+        super().clear()
+
+
+@contextlib.contextmanager
+def counting(stats: Any, prompts: Sequence[Prompt]) -> Iterator[Recomputation]:
+    """Run `prompts` inside this. `stats` is the engine's `SpanCacheStats`.
+
+    Tokens count even where a prefix hit spared them, so that the result describes the policy and not the
+    order of the questions. A prompt with nothing spliced into it counts in full.
+    """
+    result = Recomputation(sum(map(_document_tokens, prompts)))
+    counts, record_start, unsent = _KeptCounts(), stats.record_start, stats.counts
+    in_spliced_prompts: dict[str, int] = {}
+
+    def record_start_without_hit(state: RequestState, prefix_hit: int) -> None:
+        in_spliced_prompts[state.request.request_id] = count_tokens(state.plan.spans)
+        record_start(state, 0)
+
+    stats.counts, stats.record_start = counts, record_start_without_hit
+    try:
+        yield result
+    finally:
+        del stats.record_start
+        unsent.update(counts)
+        stats.counts = unsent
+    in_exact_prompts = result.document_tokens - sum(in_spliced_prompts.values())
+    result.recomputed_tokens = counts.recomputed_tokens + counts["recomputed_tokens"] + in_exact_prompts
+
+
+def _document_tokens(prompt: Prompt) -> int:
+    return sum(span.end - span.start for span in markers.read(prompt.extra_args, len(prompt.token_ids)).spans)
