@@ -1,99 +1,128 @@
-"""`vllm-patches bench`: its data, its arithmetic, and a whole run."""
+"""`vllm-patches bench` on a real engine. Its tests that need no engine are in tests/bench."""
 
+import contextlib
+import copy
+import dataclasses
 import json
-import math
 
 import numpy as np
 import pytest
 
-from tests.spans.helpers import environment
+from tests.spans.helpers import environment, passes
 from vllm_patches import cli
-from vllm_patches.bench import data, scores
+from vllm_patches.bench import measure, prompts, sets
+from vllm_patches.bench.engine import Engine
+from vllm_patches.spans.planning.policies import GapPolicy
+from vllm_patches.spans.prompt import markers
 
-RECORDS = [
-    {"question": "Où est le phare ?", "documents": ["Le phare\u2028est ici.", "灯台"], "answers": ["ici"]},
-    {"question": "Who?", "documents": ["Nobody."]},
-]
-LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
-PARAGRAPHS = [
-    {"context": f"Paragraph {n}.", "qas": [{"question": f"Question {n}?", "answers": [{"text": str(n)}]}]}
-    for n in range(6)
-]
-SQUAD = {"version": "1.1", "data": [{"paragraphs": PARAGRAPHS}]}
+SMALL_POOL = ["--engine-args", '{"kv_cache_memory_bytes": 20000000}']
 
 
-def load(tmp_path, content):
-    file = tmp_path / "data"
-    file.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return data.load(file, documents=4, limit=100)
+class LastTokens(GapPolicy):
+    def __init__(self, count):
+        self.count = count
+
+    def get_gaps(self, request, num_computed_tokens, num_external_tokens):
+        return [(end - self.count, end) for _, end in request.spans]
 
 
-@pytest.mark.parametrize("text", [LINES, json.dumps(SQUAD), json.dumps(SQUAD, indent=1)], ids=len)
-@pytest.mark.parametrize(
-    "save",
-    [
-        lambda text: text.encode("utf-8-sig"),
-        lambda text: text.encode("utf-16"),
-        lambda text: text.replace("\n", "\r\n"),
-        lambda text: text.replace("\n", "\r"),
-        lambda text: "\n" + text.replace("\n", "\n \n"),
-        lambda text: text.rstrip(),
-    ],
-    ids=["byte-order mark", "UTF-16", "CRLF", "CR", "blank lines", "no last newline"],
-)
-def test_files_as_people_save_them_give_the_same_examples(tmp_path, text, save):
-    assert load(tmp_path, save(text)) == load(tmp_path, text)
-
-
-def test_json_lines_keep_their_documents_and_squad_gains_others(tmp_path):
-    assert [list(example.documents) for example in load(tmp_path, LINES)] == [r["documents"] for r in RECORDS]
-    for number, example in enumerate(load(tmp_path, json.dumps(SQUAD))):
-        assert len(set(example.documents)) == 4
-        assert f"Paragraph {number}." in example.documents
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (LINES + "\n{oops\n", "line 4 is not valid JSON"),
-        (LINES + '{"question": "Why?"}', 'line 3: "documents"'),
-        (LINES + '{"question": "Why?", "documents": "text"}', 'line 3: "documents"'),
-        ('{"documents": ["text"]}', 'line 1: "question"'),
-        (LINES + "3", "line 3 must be an object"),
-        (LINES.encode() + b"\xe9\n", "line 3 is not UTF-8"),
-        ('{\n"data": [\n oops', "line 3 is not valid JSON"),
-        ('{"data": [{"paragraphs": [{"qas": [{}]}]}]}', r"data\[0\].paragraphs\[0\] lacks .*context"),
-        ("", "no questions"),
-    ],
-    ids=lambda value: str(value)[-25:],
-)
-def test_a_bad_line_is_named(tmp_path, content, message):
-    with pytest.raises(data.BenchError, match=message):
-        load(tmp_path, content)
-
-
-def test_the_data_is_never_overwritten(tmp_path, capsys):
-    file = tmp_path / "span-bench.json"
-    file.write_text(LINES)
-    assert cli.main(["bench", "--model", "any", "--data", str(file), "--output", str(tmp_path)]) == 2
-    assert "overwrite" in capsys.readouterr().err
-
-
-def test_scores():
-    assert scores.kl(np.log([0.5, 0.5]), np.log([0.9, 0.1])) == pytest.approx(math.log(5 / 3))
-    assert scores.f1("It is the Pink granite.", ["slate", "pink granite"]) == pytest.approx(2 / 3)
-    assert scores.estimate([3], per=[2]) == (1.5, None, None)
-    mean, low, high = scores.estimate([0, 1] * 50)
-    assert (mean, low, high) == pytest.approx((0.5, 0.4, 0.6), abs=0.015)
+def document_tokens(prompt):
+    return sum(span.end - span.start for span in markers.read(prompt.extra_args, len(prompt.token_ids)).spans)
 
 
 def test_a_whole_run_prints_a_table_and_writes_json_and_a_plot(tiny, tmp_path, capsys):
     arguments = ["bench", "--model", tiny("llama", chat=True), "--output", str(tmp_path / "out")]
     arguments += ["--gaps", "0", "999", "--questions", "2", "--timed", "1", "--documents", "2"]
+    arguments += ["--policies", "none"]
     with environment():
-        assert cli.main([*arguments, "--engine-args", '{"kv_cache_memory_bytes": 20000000}']) == 0
+        assert cli.main([*arguments, *SMALL_POOL]) == 0
     assert "first-token KL" in capsys.readouterr().out
-    stock, no_gap, full_gap = json.loads((tmp_path / "out.json").read_text())["results"]
+    stock, no_gap, full_gap, policy = json.loads((tmp_path / "out.json").read_text())["results"]
     assert no_gap["first_token_kl"]["mean"] > 1e-2 > 1e-6 > full_gap["first_token_kl"]["mean"]
     assert full_gap["answers"] == stock["answers"] != no_gap["answers"]
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+    assert policy["answers"] == no_gap["answers"]
+    assert policy["warm_speed_up"]["mean"] > 0
+    assert [row["answer_agreement"]["mean"] for row in (no_gap, full_gap)] == [0, 1]
+    assert [row["tokens_recomputed"]["mean"] for row in (stock, no_gap, full_gap)] == [1, 0, 1]
+
+
+def test_an_untimed_run_compares_three_gaps_and_the_engines_own_policy(tiny, tmp_path, capsys):
+    arguments = ["bench", "--model", tiny("llama", chat=True), "--output", str(tmp_path / "out")]
+    arguments += ["--set", "two-turns", "--questions", "2", "--timed", "0", "--documents", "2", "--seed", "3"]
+    with environment(VLLM_V1_SPANS_GAP_LENGTH="16"):
+        assert cli.main([*arguments, *SMALL_POOL]) == 0
+    table = capsys.readouterr().out
+    assert "right answers" in table and "speed-up" not in table
+    assert not (tmp_path / "out.png").exists()
+    rows = {row["name"]: row for row in json.loads((tmp_path / "out.json").read_text())["results"]}
+    assert list(rows) == ["stock", "gap 0", "gap 16", "gap 32", "default"]
+    assert rows["default"]["warm_seconds"] is rows["default"]["requests_per_second"] is None
+    assert rows["default"]["tokens_recomputed"] == rows["gap 16"]["tokens_recomputed"]
+    kl = {name: row["first_token_kl"]["mean"] for name, row in rows.items() if name != "stock"}
+    assert kl["gap 16"] == pytest.approx(kl["default"], rel=1e-3) != kl["gap 32"]
+
+
+class TestFromPython:
+    examples = sets.generate("look-alike", 3, documents=3, length=60)
+
+    @pytest.fixture(scope="class")
+    def engine(self, tiny):
+        options = {"kv_cache_memory_bytes": 20_000_000}
+        with environment(), contextlib.closing(Engine(tiny("llama", chat=True), **options)) as engine:
+            yield engine
+
+    def test_the_share_recomputed_is_the_policys_whatever_is_cached(self, engine):
+        expected = 3 * 3 * 10 / sum(document_tokens(engine.prompt(one)) for one in self.examples)
+        default = engine.scheduler.span_cache.admission.policy
+        # The second time, the prompts are prefix hits.
+        for mode in (10, 10, f'{__name__}:LastTokens={{"count": 10}}'):
+            row = measure.score(engine, self.examples, mode, batch=2)
+            assert row["tokens_recomputed"].mean == pytest.approx(expected)
+        assert engine.scheduler.span_cache.admission.policy is default
+
+    def test_a_later_policy_computes_no_source_and_each_prompt_once(self, engine):
+        engine.forget()
+        stock = measure.stock_answers(engine, self.examples)
+        measure.score(engine, self.examples, 20)
+        with passes(engine.llm) as seen:
+            row = measure.score(engine, self.examples, "none", stock)
+        built = [engine.prompt(one) for one in self.examples]
+        outside_documents = sum(len(one.token_ids) - document_tokens(one) for one in built)
+        decoded = sum(one.answer_tokens - 1 for one in self.examples)
+        assert decoded < sum(map(len, seen)) <= outside_documents + decoded
+        assert row["first_token_kl"].mean > 1e-2
+
+    def test_timed_and_untimed_runs_find_the_same_answers_and_distributions(self, engine):
+        built = [engine.prompt(one) for one in self.examples]
+        timed, untimed = (measure.answer(engine, built, 4, 2, tokens=3, timed=on) for on in (True, False))
+        assert timed.texts == untimed.texts
+        np.testing.assert_allclose(timed.first_tokens, untimed.first_tokens, atol=1e-3)
+        np.testing.assert_allclose(np.exp(untimed.first_tokens).sum(1), 1, atol=1e-3)
+
+    def test_right_answers_are_counted_over_the_questions_that_have_one(self, engine):
+        first, second, _ = measure.score(engine, self.examples, None)["answers"]
+        given = [{"answers": (first,)}, {"answers": (second,), "wrong_answers": (second,)}, {"answers": ()}]
+        examples = [dataclasses.replace(one, **keys) for one, keys in zip(self.examples, given, strict=True)]
+        row = measure.score(engine, examples, None)
+        assert (row["right"], row["right_answers"].mean) == ([True, False, None], 0.5)
+
+    def test_a_prompt_has_the_system_message_the_history_and_the_answers_start(self, engine):
+        (example,) = sets.generate("two-turns", 1, documents=2)
+        (turn,), (one, other) = example.history, example.documents
+        tokenizer = copy.deepcopy(engine.llm.get_tokenizer())
+
+        def text():
+            return tokenizer.decode(prompts.build(tokenizer, example).token_ids)
+
+        assert text() == (
+            f"<|im_start|>system\n{example.system}<|im_end|>\n"
+            f"<|im_start|>user\n{one}\n\n{other}\n\n{turn.question}<|im_end|>\n"
+            f"<|im_start|>assistant\n{turn.answer}<|im_end|>\n"
+            f"<|im_start|>user\n{example.question}<|im_end|>\n<|im_start|>assistant\n{example.answer_start}"
+        )
+        refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no system') }}{% endif %}"
+        tokenizer.chat_template = refusal + tokenizer.chat_template
+        assert f"<|im_start|>user\n{example.system}\n\n{one}" in text()
+        tokenizer.chat_template = None
+        assert text().endswith(f"Answer: {turn.answer}\n{example.question}\nAnswer: {example.answer_start}")
