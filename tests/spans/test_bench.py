@@ -4,10 +4,12 @@ import contextlib
 import copy
 import dataclasses
 import json
+import re
 
 import numpy as np
 import pytest
 
+from examples import demo
 from tests.spans.helpers import environment, passes
 from vllm_patches import cli
 from vllm_patches.bench import measure, prompts, sets
@@ -61,6 +63,17 @@ def test_an_untimed_run_compares_three_gaps_and_the_engines_own_policy(tiny, tmp
     assert rows["default"]["tokens_recomputed"] == rows["gap 16"]["tokens_recomputed"]
     kl = {name: row["first_token_kl"]["mean"] for name, row in rows.items() if name != "stock"}
     assert kl["gap 16"] == pytest.approx(kl["default"], rel=1e-3) != kl["gap 32"]
+
+
+def test_the_demo_uses_the_engines_own_policy(tiny, monkeypatch, capsys):
+    def small_engine(model, revision, **options):
+        return Engine(tiny("llama", chat=True), kv_cache_memory_bytes=20_000_000, **options)
+
+    monkeypatch.setattr(demo, "Engine", small_engine)
+    with environment(VLLM_V1_SPANS_GAP_LENGTH="100"):
+        demo.main()
+    reused, length = re.findall(r"span cache .* reused +(\d+) of (\d+)", capsys.readouterr().out)[-1]
+    assert 0 < int(reused) < int(length) - 4 * 100
 
 
 class TestFromPython:

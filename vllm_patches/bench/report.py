@@ -22,13 +22,9 @@ _LINES = {
     "requests_per_second": ("requests a second", ".2f"),
     "tokens_reused": ("  tokens reused", ".0%"),
 }
-# The plot's panels, and where stock vLLM lies in those that compare with it.
-_PANELS = {
-    "right_answers": None,
-    "answer_agreement": Estimate(1, None, None),
-    "first_token_kl": Estimate(0, None, None),
-    "tokens_recomputed": None,
-}
+_PANELS = ("right_answers", "answer_agreement", "first_token_kl", "tokens_recomputed")
+# Where to plot stock vLLM, whose row has no comparison with itself.
+_STOCK = {"answer_agreement": Estimate(1, None, None), "first_token_kl": Estimate(0, None, None)}
 
 
 def table(rows: Sequence[Row]) -> str:
@@ -61,7 +57,7 @@ def write_plot(path: Path, setup: dict[str, Any], rows: Sequence[Row]) -> None:
     for panel, key in enumerate(keys, 1):
         axes = figure.add_subplot(2, 2, panel)
         for number, row in enumerate(rows):
-            x, y = row["warm_speed_up"], row[key] or _PANELS[key]
+            x, y = row["warm_speed_up"], row[key] or _STOCK[key]
             x_error, y_error = (
                 [[0 if end is None else abs(v.mean - end)] for end in (v.low, v.high)] for v in (x, y)
             )
