@@ -1,7 +1,6 @@
 """`vllm-patches bench` on a real engine. Its tests that need no engine are in tests/bench."""
 
 import contextlib
-import copy
 import dataclasses
 import json
 import re
@@ -14,6 +13,7 @@ from tests.spans.helpers import environment, passes
 from vllm_patches import cli
 from vllm_patches.bench import measure, prompts, sets
 from vllm_patches.bench.engine import Engine
+from vllm_patches.bench.samples import MODEL, REVISION
 from vllm_patches.spans.planning.policies import GapPolicy
 from vllm_patches.spans.prompt import markers
 
@@ -76,14 +76,38 @@ def test_the_demo_uses_the_engines_own_policy(tiny, monkeypatch, capsys):
     assert 0 < int(reused) < int(length) - 4 * 100
 
 
+def test_a_prompt_has_the_system_message_the_history_and_the_answers_start():
+    from transformers import AutoTokenizer
+
+    (example,) = sets.generate("two-turns", 1, documents=2)
+    (turn,), (one, other) = example.history, example.documents
+    tokenizer = AutoTokenizer.from_pretrained(MODEL, revision=REVISION)
+
+    def text():
+        return tokenizer.decode(prompts.build(tokenizer, example).token_ids)
+
+    assert text() == (
+        f"<|im_start|>system\n{example.system}<|im_end|>\n"
+        f"<|im_start|>user\n{one}\n\n{other}\n\n{turn.question}<|im_end|>\n"
+        f"<|im_start|>assistant\n{turn.answer}<|im_end|>\n"
+        f"<|im_start|>user\n{example.question}<|im_end|>\n<|im_start|>assistant\n{example.answer_start}"
+    )
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no system') }}{% endif %}"
+    tokenizer.chat_template = refusal + tokenizer.chat_template
+    assert f"<|im_start|>user\n{example.system}\n\n{one}" in text()
+    tokenizer.chat_template = None
+    assert text().endswith(f"Answer: {turn.answer}\n{example.question}\nAnswer: {example.answer_start}")
+
+
+@pytest.fixture(scope="class")
+def engine(tiny):
+    options = {"kv_cache_memory_bytes": 20_000_000}
+    with environment(), contextlib.closing(Engine(tiny("llama", chat=True), **options)) as engine:
+        yield engine
+
+
 class TestFromPython:
     examples = sets.generate("look-alike", 3, documents=3, length=60)
-
-    @pytest.fixture(scope="class")
-    def engine(self, tiny):
-        options = {"kv_cache_memory_bytes": 20_000_000}
-        with environment(), contextlib.closing(Engine(tiny("llama", chat=True), **options)) as engine:
-            yield engine
 
     def test_the_share_recomputed_is_the_policys_whatever_is_cached(self, engine):
         expected = 3 * 3 * 10 / sum(document_tokens(engine.prompt(one)) for one in self.examples)
@@ -119,23 +143,3 @@ class TestFromPython:
         examples = [dataclasses.replace(one, **keys) for one, keys in zip(self.examples, given, strict=True)]
         row = measure.score(engine, examples, None)
         assert (row["right"], row["right_answers"].mean) == ([True, False, None], 0.5)
-
-    def test_a_prompt_has_the_system_message_the_history_and_the_answers_start(self, engine):
-        (example,) = sets.generate("two-turns", 1, documents=2)
-        (turn,), (one, other) = example.history, example.documents
-        tokenizer = copy.deepcopy(engine.llm.get_tokenizer())
-
-        def text():
-            return tokenizer.decode(prompts.build(tokenizer, example).token_ids)
-
-        assert text() == (
-            f"<|im_start|>system\n{example.system}<|im_end|>\n"
-            f"<|im_start|>user\n{one}\n\n{other}\n\n{turn.question}<|im_end|>\n"
-            f"<|im_start|>assistant\n{turn.answer}<|im_end|>\n"
-            f"<|im_start|>user\n{example.question}<|im_end|>\n<|im_start|>assistant\n{example.answer_start}"
-        )
-        refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no system') }}{% endif %}"
-        tokenizer.chat_template = refusal + tokenizer.chat_template
-        assert f"<|im_start|>user\n{example.system}\n\n{one}" in text()
-        tokenizer.chat_template = None
-        assert text().endswith(f"Answer: {turn.answer}\n{example.question}\nAnswer: {example.answer_start}")
