@@ -7,8 +7,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionImpl
 
-# Queries that see an earlier context go in tiles, so that little of the masked half is computed.
-_TILE = 256
+from vllm_patches_cpu.attention_plan import plan
+
 _DEFAULT_BLOCK_SIZE = 16
 
 
@@ -31,13 +31,15 @@ class TorchAttention(TritonAttentionImpl):
         if self.attn_type != "decoder" or self.alibi_slopes is not None:
             raise ValueError("the CPU platform has causal attention only, without ALiBi")
         self.window = self.sliding_window[0] + 1
+        self.is_plain = self.sinks is None and not self.logits_soft_cap
         self.stored_as = torch.float8_e5m2 if self.kv_cache_dtype == "fp8_e5m2" else self.fp8_dtype
 
     def do_kv_cache_update(
         self, layer: Any, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slot_mapping: Any
     ) -> None:
-        rows = (slot_mapping >= 0).nonzero().squeeze(1)
-        slots, key, value = slot_mapping[rows], key[rows], value[rows]
+        slots, key, value = slot_mapping, key[: len(slot_mapping)], value[: len(slot_mapping)]
+        if (is_padding := slot_mapping.numpy() < 0).any():
+            slots, key, value = (x[torch.from_numpy(~is_padding)] for x in (slots, key, value))
         if kv_cache.element_size() == 1:
             limit = torch.finfo(self.stored_as).max
             both = torch.cat((key / layer._k_scale, value / layer._v_scale), -1)
@@ -60,54 +62,45 @@ class TorchAttention(TritonAttentionImpl):
     ) -> torch.Tensor:
         if attn_metadata is None:
             return output.zero_()
-        starts = attn_metadata.query_start_loc.tolist()
-        lengths = attn_metadata.seq_lens.tolist()
-        gathered: list[int] = []
-        # Longest first: a row whose blocks are a prefix of the last row's needs no gather of its own.
-        for row in sorted(range(len(starts) - 1), key=lengths.__getitem__, reverse=True):
-            first, last, length = starts[row], starts[row + 1], lengths[row]
-            if first == last:
-                continue
-            blocks = attn_metadata.block_table[row, : -(-length // kv_cache.shape[2])]
-            ids = blocks.tolist()
-            if ids != gathered[: len(ids)]:
-                gathered, (keys, values) = ids, self._gather(layer, kv_cache, blocks, query.dtype)
-            tile = length if last - first == length and self._is_plain(length) else _TILE
-            for start in range(first, last, tile):
-                end = min(start + tile, last)
-                seen = length - (last - end)
-                result = self._attend(query[start:end].transpose(0, 1), keys[:, :seen], values[:, :seen])
-                output[start:end] = result.transpose(0, 1).reshape(output[start:end].shape)
+        rows = (attn_metadata.query_start_loc, attn_metadata.seq_lens, attn_metadata.block_table)
+        by_head = output.view(query.shape)
+        for blocks, tiles in plan(*rows, kv_cache.shape[2], self.window, self.is_plain):
+            keys, values = self._gather(layer, kv_cache, blocks, query.dtype)
+            for tokens, seen, positions in tiles:
+                result = self._attend(
+                    query[tokens].transpose(0, 1), keys[:, seen], values[:, seen], positions
+                )
+                by_head[tokens] = result.transpose(0, 1)
         return output
-
-    def _is_plain(self, length: int) -> bool:
-        return self.sinks is None and not self.logits_soft_cap and not 0 < self.window < length
 
     def _gather(
         self, layer: Any, kv_cache: torch.Tensor, blocks: torch.Tensor, dtype: torch.dtype
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Keys and values as [heads, tokens, head size]."""
-        both = kv_cache.transpose(1, 2)[blocks].flatten(0, 1).transpose(0, 1)
+        both = kv_cache.transpose(1, 2).index_select(0, blocks).flatten(0, 1).transpose(0, 1)
         if both.element_size() > 1:
             return both.to(dtype).tensor_split([self.head_size], -1)
         keys, values = both.view(self.stored_as).to(dtype).tensor_split([self.head_size], -1)
         return keys * layer._k_scale.to(dtype), values * layer._v_scale.to(dtype)
 
-    def _attend(self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-        """The queries are those of the last tokens."""
-        heads, count, _ = query.shape
-        if self.window:
-            # Blocks that have left the window may have been given to someone else.
-            keys, values = (x[:, -(self.window + count - 1) :] for x in (keys, values))
-        length = keys.shape[1]
-        if count == length and self._is_plain(length):
+    def _attend(
+        self,
+        query: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        positions: range | tuple[int, ...],
+    ) -> torch.Tensor:
+        """`positions` says which of the keys is each query's own."""
+        (heads, count, _), length = query.shape, keys.shape[1]
+        window = self.window if self.window < length else 0
+        if self.is_plain and not window and positions == range(length):
             return scaled_dot_product_attention(
                 query[None], keys[None], values[None], is_causal=True, scale=self.scale, enable_gqa=True
             )[0]
         # Heads that share their keys become one longer run of queries.
         query = query.reshape(len(keys), -1, query.shape[-1])
-        mask = _mask(count, length, self.window, heads // len(keys), query.dtype)
-        if self.sinks is None and not self.logits_soft_cap:
+        mask = _mask(positions, window, heads // len(keys), query.dtype)
+        if self.is_plain:
             result = scaled_dot_product_attention(
                 query[None], keys[None], values[None], mask, scale=self.scale
             )
@@ -123,14 +116,21 @@ class TorchAttention(TritonAttentionImpl):
         return (weights @ values).view(heads, count, -1)
 
 
-def _mask(count: int, length: int, window: int, repeats: int, dtype: torch.dtype) -> torch.Tensor:
-    # Masks differ in length only by zeros on the left, so rows and layers can share one.
-    mask = _causal_mask(count, 1 << (length - 1).bit_length(), repeats, dtype)[:, -length:]
-    if count > 1 and 0 < window < length:
-        hidden = torch.full((count, count), -torch.inf, dtype=dtype).tril(length - count - window)
-        mask = mask.clone()
-        mask[:, :count] += hidden.repeat(repeats, 1)
-    return mask
+def _mask(positions: range | tuple[int, ...], window: int, repeats: int, dtype: torch.dtype) -> torch.Tensor:
+    if window or isinstance(positions, tuple):
+        return _mask_by_position(positions, window, repeats, dtype)
+    # These masks differ in length only by zeros on the left, so rows as well as layers can share one.
+    length = positions.stop
+    return _causal_mask(len(positions), 1 << (length - 1).bit_length(), repeats, dtype)[:, -length:]
+
+
+@functools.lru_cache(maxsize=16)
+def _mask_by_position(
+    positions: range | tuple[int, ...], window: int, repeats: int, dtype: torch.dtype
+) -> torch.Tensor:
+    own, keys = torch.tensor(positions)[:, None], torch.arange(max(positions) + 1)
+    hidden = (keys > own) | (keys <= own - window) if window else keys > own
+    return torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf).repeat(repeats, 1)
 
 
 @functools.lru_cache(maxsize=8)

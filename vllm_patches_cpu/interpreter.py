@@ -1,4 +1,4 @@
-"""Triton's interpreter, which runs the model runner's small kernels once for every row of every step."""
+"""Triton's interpreter, which runs each kernel that has no stand-in, once for every row of a step."""
 
 import dataclasses
 import functools

@@ -1,15 +1,30 @@
-"""Torch stand-ins for the Triton kernels that take longest when interpreted, and their installation."""
+"""Torch stand-ins for the sampler's Triton kernels, and the installation of every stand-in."""
 
 import functools
 import hashlib
 from collections.abc import Callable
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
-from vllm_patches_cpu import experts, interpreter
+from vllm_patches_cpu import batch_kernels, experts, interpreter, table_kernels
 from vllm_patches_cpu.changes import replace, wrap
+from vllm_patches_cpu.stand_in import where_it_fits
+
+_RUNNER = "vllm.v1.worker.gpu"
+# Each stands in for the kernel `_<its name>_kernel` in this module of the runner.
+STAND_INS: dict[Callable[..., None], str] = {
+    batch_kernels.prepare_prefill_inputs: "input_batch",
+    batch_kernels.prepare_pos_seq_lens: "input_batch",
+    batch_kernels.combine_sampled_and_draft_tokens: "input_batch",
+    batch_kernels.get_num_sampled_and_rejected: "input_batch",
+    batch_kernels.post_update: "input_batch",
+    table_kernels.apply_write: "buffer_utils",
+    table_kernels.gather_block_tables: "block_table",
+    table_kernels.compute_slot_mappings: "block_table",
+}
 
 
 def gumbel_sample(
@@ -28,7 +43,8 @@ def gumbel_sample(
         # Drafting, a bias and float64 are rare, and left to the interpreter.
         common = (logits, expanded_idx_mapping, temperature, seed, pos, apply_temperature)
         return original(*common, *args, **kwargs)
-    sampled = logits.argmax(-1)
+    # NumPy's argmax is many times faster than torch's.
+    sampled = torch.from_numpy(logits.float().numpy().argmax(-1))
     temperatures = temperature[expanded_idx_mapping]
     for row in temperatures.nonzero().flatten().tolist():
         # Torch's CPU generator keeps only 32 bits of its seed, so mix first.
@@ -57,33 +73,16 @@ class Ranks:
         ranks.copy_((logits >= logits.gather(1, ids.view(-1, 1))).sum(1))
 
 
-class Writes:
-    """Copies runs of values into a table's rows. Writes to several tables at once go to the interpreter."""
-
-    def __init__(self, kernel: Any) -> None:
-        self.kernel = kernel
-
-    def __getitem__(self, grid: Any) -> Callable[..., None]:
-        def launch(table: torch.Tensor, stride: Any, *args: Any, **kwargs: Any) -> None:
-            if kwargs.get("MULTI_GROUP"):
-                self.kernel[grid](table, stride, *args, **kwargs)
-                return
-            rows, starts, values, ends = args[:4]
-            cells, first = table.view(-1), 0
-            for row, start, end in zip(*(x[: grid[0]].tolist() for x in (rows, starts, ends)), strict=True):
-                cells.narrow(0, row * stride + start, end - first).copy_(values[first:end])
-                first = end
-
-        return launch
-
-
 @functools.cache
 def install() -> None:
     interpreter.install()
     wrap("vllm.v1.worker.gpu.sample.gumbel:gumbel_sample", gumbel_sample)
     wrap("vllm.v1.worker.gpu.sample.logprob:compute_token_logprobs", token_logprobs)
     replace("vllm.v1.worker.gpu.sample.logprob:_ranks_kernel", lambda kernel: Ranks())
-    replace("vllm.v1.worker.gpu.buffer_utils:_apply_write_kernel", Writes)
+    for function, module in STAND_INS.items():
+        name = f"_{function.__name__}_kernel"
+        if hasattr(import_module(f"{_RUNNER}.{module}"), name):
+            replace(f"{_RUNNER}.{module}:{name}", functools.partial(where_it_fits, function))
     cpu_ops = "vllm._cpu_ops" if find_spec("vllm._cpu_ops") else "vllm._custom_ops"
     wrap(f"{cpu_ops}:cpu_prepack_moe_weight", experts.prepack)
     wrap(f"{cpu_ops}:cpu_fused_moe", experts.fused_moe)
