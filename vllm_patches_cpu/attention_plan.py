@@ -16,7 +16,7 @@ import torch
 # Queries that see an earlier context go in tiles, so that little of the masked half is computed.
 _MOST_QUERIES = 256
 # A call costs about as much as this many more queries, plus this many more pairs of a query and a key.
-_CALL_IN_QUERIES = 8
+_CALL_IN_QUERIES = 16
 _CALL_IN_PAIRS = 4000
 
 
