@@ -65,6 +65,8 @@ _WORDINGS = {
 }
 _PERSON_TITLE, _PERSON_FACT = "Notes from {person}.", "{person}'s office is in {city}."
 NAMES = tuple(_WORDINGS)
+# The sets whose answers are begun for the model. Elsewhere that would show a policy what to look for.
+BEGUN = ("two-documents",)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ def test_the_best_windows_are_chosen_and_neighbours_join():
     for position, score in {3: 99, 12: 5, 14: 4, 31: 3, 36: 1}.items():
         scores[position] = score
     probe = repair.Probe(38, [(10, 20), (21, 38)], 3 * repair.WINDOW)
-    assert repair.choose_gaps(probe, scores) == [(12, 16), (31, 33)]
+    assert repair.choose_gaps(probe, scores) == [(10, 18), (29, 33)]
 
 
 @settings(derandomize=True, max_examples=100, database=None, deadline=None)

@@ -12,7 +12,7 @@ from vllm_patches.spans.planning.intervals import Interval, count_tokens
 # The question is taken to be the end of the text after the last span, and at most this long.
 MAX_QUESTION_TOKENS = 64
 # Tokens are chosen in windows of this size.
-WINDOW = 2
+WINDOW = 4
 # Each run is a row of the batch, and reads its whole context.
 MAX_RUNS = 40
 # The budget is this factor times the cube root of the spans' tokens, but at most this share of them. What a

@@ -174,7 +174,11 @@ class LimitsAdapter:
     @property
     def num_free_rows(self) -> int:
         scheduler = self._scheduler
-        return scheduler.max_num_running_reqs - len(scheduler.running) - scheduler.num_waiting_for_streaming_input
+        return (
+            scheduler.max_num_running_reqs
+            - len(scheduler.running)
+            - scheduler.num_waiting_for_streaming_input
+        )
 
     @property
     def longest_prefill(self) -> int:
