@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from vllm_patches.core.watch import WrapperWatch
 from vllm_patches.spans.fallbacks import FallbackReason
@@ -12,6 +13,9 @@ from vllm_patches.spans.scheduler.request_state import RequestState
 from vllm_patches.spans.scheduler.stats import SpanCacheStats
 from vllm_patches.spans.vllm_hooks import effect, headers, interfaces
 from vllm_patches.spans.vllm_hooks.adapters import RequestAdapter, lora_of
+
+if TYPE_CHECKING:
+    from vllm_patches.spans.vllm_hooks.audit import Auditor
 
 # Asking the workers waits for the step that they are running, so a busy engine does it only this often.
 _SECONDS_BETWEEN_WORKER_CHECKS = 5.0
@@ -31,6 +35,7 @@ class SpanCache:
         self.stats = SpanCacheStats()
         self.states: dict[str, RequestState] = {}
         self.obstacle: FallbackReason | None = None
+        self.auditor: Auditor | None = None
         self.has_connector = False
         self.lost_wrapper = ""
         self.lost_in_workers: Callable[[], str] = str
@@ -63,6 +68,8 @@ class SpanCache:
                     raise Fallback(self.obstacle)
             elif plan := self.admission.admit(adapter):
                 self.planner.add(adapter, plan)
+                if self.auditor:
+                    self.auditor.choose(request)
         except Fallback as fallback:
             self.stats.record_fallback(request.request_id, fallback.reason, fallback.__cause__)
 

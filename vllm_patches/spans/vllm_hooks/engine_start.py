@@ -20,7 +20,16 @@ from vllm_patches.spans.planning.anchor import anchor_tokens
 from vllm_patches.spans.planning.policies import GapPolicy
 from vllm_patches.spans.scheduler.admission import Admission
 from vllm_patches.spans.scheduler.planner import Planner
-from vllm_patches.spans.vllm_hooks import arguments, connector, effect, interfaces, support, targets, worker
+from vllm_patches.spans.vllm_hooks import (
+    arguments,
+    audit,
+    connector,
+    effect,
+    interfaces,
+    support,
+    targets,
+    worker,
+)
 from vllm_patches.spans.vllm_hooks.adapters import LimitsAdapter, PoolAdapter
 from vllm_patches.spans.vllm_hooks.data_parallel import wait_for_other_ranks
 from vllm_patches.spans.vllm_hooks.engine import SpanCache, span_cache_of
@@ -109,6 +118,7 @@ def _start(engine: Any, scheduler: interfaces.Scheduler) -> None:
     attach(scheduler, arguments.gap_policy(config), _anchor(config.model_config), min(limits, default=None))
     engine.model_executor.span_cache = cache
     cache.lost_in_workers = functools.partial(_lost_in_workers, engine.model_executor)
+    audit.attach(cache, engine)
     _announce(config, reports)
 
 

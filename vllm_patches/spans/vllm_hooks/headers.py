@@ -12,6 +12,8 @@ from typing import Protocol
 UNREAD_SPANS = "vllm-patches-unread-spans"
 # The engine's counts since it last sent any, as JSON.
 _COUNTS = "vllm-patches-span-counts"
+# Among counts that came on an output of their own, because no request had one.
+NO_REQUEST_OUTPUTS = "no_request_outputs"
 
 
 class HasHeaders(Protocol):

@@ -46,6 +46,7 @@ def missing_attributes(*pairs: tuple[type, object]) -> list[str]:
 @describes("vllm.sampling_params:SamplingParams")
 class SamplingParams(Protocol):
     extra_args: dict[str, Any] | None
+    logprob_token_ids: list[int] | None
     prompt_logprobs: int | None
     skip_reading_prefix_cache: bool | None
 
@@ -100,6 +101,7 @@ class Request(Protocol):
 class BlockPool(Protocol):
     hash_block_size: int
 
+    def get_usage(self) -> float: ...
     def get_num_free_blocks(self) -> int: ...
     def get_cached_block(self, block_hash: bytes, groups: list[int], /) -> list[Block] | None: ...
     def get_new_blocks(self, num_blocks: int, /) -> list[Block]: ...
@@ -171,6 +173,12 @@ class Scheduler(Protocol):
     sched_step_seq: int
     processed_step_seq: int
     deferred_frees: MutableSequence[tuple[int, list[Block]]]
+    pause_state: Enum
+
+    def get_request_counts(self) -> tuple[int, int]: ...
+    def has_requests(self) -> bool: ...
+    def reset_prefix_cache(self) -> bool: ...
+    def set_pause_state(self, pause_state: Enum, /) -> None: ...
 
 
 @describes("vllm.v1.core.sched.output:NewRequestData")
@@ -179,6 +187,7 @@ class NewRequestData(Protocol):
     prompt_token_ids: list[int]
     prefill_token_ids: list[int]
     sampling_params: SamplingParams | None
+    lora_request: LoRARequest | None
     block_ids: Blocks
     num_computed_tokens: int
 
@@ -191,6 +200,14 @@ class SchedulerOutput(Protocol):
     total_num_scheduled_tokens: int
     finished_req_ids: set[str]
     preempted_req_ids: set[str] | None
+
+
+@describes("vllm.v1.outputs:ModelRunnerOutput")
+class ModelRunnerOutput(Protocol):
+    req_ids: list[str]
+    sampled_token_ids: list[list[int]]
+    logprobs: Any
+    prompt_logprobs_dict: Mapping[str, object]
 
 
 @describes("vllm.v1.engine:EngineCoreOutput")

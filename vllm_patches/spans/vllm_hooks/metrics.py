@@ -1,12 +1,17 @@
 """The span cache's counters, in `/metrics` and in the periodic log line."""
 
 import contextlib
+import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from vllm_patches.core.log import logger
+from vllm_patches.spans import settings
 from vllm_patches.spans.fallbacks import FallbackReason
+from vllm_patches.spans.scheduler.audit import Drop
+from vllm_patches.spans.scheduler.audit_verdict import Decoding
+from vllm_patches.spans.vllm_hooks import headers
 
 Original = Callable[..., Any]
 
@@ -23,6 +28,14 @@ COUNTERS_BY_REASON = {
     "fallbacks": "Requests with spans that were computed exactly.",
     "ignored_markers": "Markers that had no effect.",
 }
+# Each with its label and that label's values.
+AUDIT_COUNTERS: dict[str, tuple[str, str, type[Decoding | Drop]]] = {
+    "audit_requests": ("Spliced requests that were checked against exact computation.", "decoding", Decoding),
+    "audit_same": ("Audited answers that exact computation would have given too.", "decoding", Decoding),
+    "audit_tokens": ("Tokens in audited answers.", "decoding", Decoding),
+    "audit_divergence": ("KL divergence in nats, summed over audited tokens.", "decoding", Decoding),
+    "audit_dropped": ("Requests that were chosen for an audit and not checked.", "reason", Drop),
+}
 
 # Counts by "<name>" or "<name>:<reason>". They wait here until vLLM records its own statistics, which it does
 # after each batch of outputs, and which tells us the engine that they came from.
@@ -36,7 +49,7 @@ def count_fallback(reason: FallbackReason) -> None:
 class Metrics:
     _latest: "Metrics | None" = None
 
-    def __init__(self, model_name: str, engines: Iterable[int]) -> None:
+    def __init__(self, model_name: str, engines: Collection[int]) -> None:
         from prometheus_client import REGISTRY
         from prometheus_client import Counter as PrometheusCounter
 
@@ -56,6 +69,11 @@ class Metrics:
                 counter.labels(model_name, engine)
         for name, text in COUNTERS_BY_REASON.items():
             self._counters[name] = PrometheusCounter(f"vllm:span_cache_{name}", text, [*labels, "reason"])
+        for name, (text, label, values) in AUDIT_COUNTERS.items():
+            self._counters[name] = PrometheusCounter(f"vllm:span_cache_{name}", text, [*labels, label])
+            # Prometheus would miss a series' first increase if it had not seen it at 0.
+            for engine, value in itertools.product(engines, values) if settings.AUDIT.read() else ():
+                self._counters[name].labels(model_name, engine, value.value)
         self._since_logged: Counter[str] = Counter()
 
     def add(self, counts: Mapping[str, int], engine: int) -> None:
@@ -68,7 +86,7 @@ class Metrics:
 
     def log(self) -> None:
         if counts := sorted((+self._since_logged).items()):
-            logger.info("span_cache: %s", ", ".join(f"{key} {count}" for key, count in counts))
+            logger.info("span_cache: %s", ", ".join(f"{key} {round(count, 3)}" for key, count in counts))
         self._since_logged.clear()
 
 
@@ -88,6 +106,9 @@ def record(
     engine_idx: int | None = None,
     **kwargs: Any,
 ) -> Any:
+    if unreported.pop(headers.NO_REQUEST_OUTPUTS, 0):
+        # vLLM would count a step of no tokens.
+        iteration_stats = None
     if unreported and hasattr(self, "span_metrics"):
         # One at a time, since a renderer's thread may be adding to them.
         self.span_metrics.add({key: unreported.pop(key) for key in list(unreported)}, engine_idx or 0)

@@ -1,5 +1,6 @@
 """Wrappers around vLLM's scheduler and KV cache manager. They only translate; the planner decides."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,13 @@ from vllm_patches.spans.scheduler import loads
 from vllm_patches.spans.vllm_hooks import effect, engine_start, headers, probe
 from vllm_patches.spans.vllm_hooks.adapters import is_running
 from vllm_patches.spans.vllm_hooks.engine import has_markers, span_cache_of, state_of
-from vllm_patches.spans.vllm_hooks.interfaces import KVCacheManager, Request, Scheduler, SchedulerOutput
+from vllm_patches.spans.vllm_hooks.interfaces import (
+    KVCacheManager,
+    ModelRunnerOutput,
+    Request,
+    Scheduler,
+    SchedulerOutput,
+)
 
 Original = Callable[..., Any]
 
@@ -24,6 +31,8 @@ def add_request(original: Original, self: Scheduler, request: Request) -> Any:
 def schedule(original: Original, self: Scheduler, *args: Any, **kwargs: Any) -> Any:
     if cache := span_cache_of(self):
         cache.check_wrappers()
+        if cache.auditor:
+            return cache.auditor.schedule(functools.partial(original, self, *args, **kwargs))
     return original(self, *args, **kwargs)
 
 
@@ -43,6 +52,8 @@ def allocate_slots(
     original: Original, self: KVCacheManager, request: Request, num_new_tokens: int, *args: Any, **kwargs: Any
 ) -> Any:
     cache = getattr(self, "span_cache", None)
+    if cache and cache.auditor and cache.auditor.queue.attempt:
+        original = functools.partial(cache.auditor.allocate_or_make_room, original)
     # With a connector, the first request with a plan can appear in the middle of a step.
     if not (cache and (cache.states or cache.has_connector)):
         return original(self, request, num_new_tokens, *args, **kwargs)
@@ -96,24 +107,34 @@ def preempt(original: Original, self: Scheduler, request: Request, *args: Any, *
 def free_request(original: Original, self: Scheduler, request: Request, *args: Any, **kwargs: Any) -> Any:
     result = original(self, request, *args, **kwargs)
     if (cache := span_cache_of(self)) and (state := state_of(self, request)):
+        if cache.auditor:
+            cache.auditor.finished(request)
         cache.planner.finish(state)
     return result
 
 
 def update_from_output(
-    original: Original, self: Scheduler, scheduler_output: SchedulerOutput, model_runner_output: object
+    original: Original,
+    self: Scheduler,
+    scheduler_output: SchedulerOutput,
+    model_runner_output: ModelRunnerOutput,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     cache = span_cache_of(self)
+    if cache and cache.auditor:
+        scheduler_output = cache.auditor.read_results(scheduler_output, model_runner_output)
     for request_id, step in getattr(scheduler_output, "span_steps", {}).items():
         if cache and step.question:
-            cache.planner.probes.scored(
-                request_id, step.question, probe.take_scores(model_runner_output, request_id)
-            )
-    by_client = original(self, scheduler_output, model_runner_output)
+            scores = probe.take_scores(model_runner_output, request_id)
+            cache.planner.probes.scored(request_id, step.question, scores)
+    by_client = original(self, scheduler_output, model_runner_output, *args, **kwargs)
     if cache:
         if cache.lost_wrapper:
             effect.stop_if_strict(cache.lost_wrapper)
         if cache.stats.counts and (some := next((c.outputs for c in by_client.values() if c.outputs), None)):
             headers.put_counts(some[0], cache.stats.counts)
             cache.stats.counts.clear()
+        if cache.auditor:
+            cache.auditor.report_when_idle(by_client)
     return by_client
