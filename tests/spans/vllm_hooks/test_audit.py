@@ -290,6 +290,32 @@ def test_an_engine_in_its_own_process_audits_while_idle(tiny):
         assert audited()["requests:greedy"] == 1
 
 
+def test_structured_output_is_compared_among_the_tokens_that_its_grammar_allows(tiny):
+    import torch
+    from vllm.sampling_params import StructuredOutputsParams
+
+    from tests.spans.reference import Reference
+
+    reference, outcomes = Reference(tiny("llama", chat=True), []), set()
+    grammars = [{"choice": ["yes", "no"]}, {"regex": "[a-z ]+"}]
+    with engine(tiny("llama", chat=True), ON) as llm:
+        for gap, grammar in ((gap, grammar) for gap in (0, 99) for grammar in grammars):
+            options = {"structured_outputs": StructuredOutputsParams(**grammar), "ignore_eos": False}
+            answer = CASE.run(llm, gap, max_tokens=8, logprobs=20, **options).outputs[0]
+            found, same, total = idle(llm), True, 0.0
+            rows = reference.logprobs(CASE.tokens, [], 0, list(answer.token_ids))
+            for token, live, exact in zip(answer.token_ids, answer.logprobs, rows, strict=True):
+                listed = {token, *exact.topk(20).indices.tolist()}
+                allowed = [one for one in live if one in listed and live[one].logprob > -9999]
+                p = exact[allowed].log_softmax(0)
+                q = torch.tensor([live[one].logprob for one in allowed]).log_softmax(0)
+                same, total = same and allowed[p.argmax()] == token, total + (p.exp() * (p - q)).sum().item()
+            assert (found["requests:structured"], found["same:structured"]) == (1, same)
+            assert found["divergence:structured"] == pytest.approx(total, abs=1e-3)
+            outcomes.add(same)
+    assert outcomes == {False, True}
+
+
 def test_about_the_given_share_is_audited(tiny):
     with engine(tiny("llama"), {"VLLM_V1_SPANS_AUDIT": "0.2"}) as llm:
         run_all(llm, [Case.of(text(0, 3), doc(1, 20), text(5, 2))] * 100, 0, max_tokens=1)

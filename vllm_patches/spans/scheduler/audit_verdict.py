@@ -15,7 +15,9 @@ _LEAST_REST = 1e-6
 class Decoding(Enum):
     GREEDY = "greedy"
     SAMPLED = "sampled"
-    # Structured output, penalties or the like changed the model's scores before a token was chosen.
+    # A grammar ruled tokens out. vLLM does that before it takes log-probabilities.
+    STRUCTURED = "structured"
+    # Penalties or the like changed the model's scores before a token was chosen.
     ADJUSTED = "adjusted"
 
 
@@ -28,9 +30,12 @@ class Sampling:
     top_p: float = 1.0
     min_p: float = 0.0
     is_adjusted: bool = False
+    is_structured: bool = False
 
     @property
     def decoding(self) -> Decoding:
+        if self.is_structured:
+            return Decoding.STRUCTURED
         if self.is_adjusted:
             return Decoding.ADJUSTED
         return Decoding.GREEDY if self.temperature == 0 or self.top_k == 1 else Decoding.SAMPLED
@@ -59,12 +64,16 @@ class Verdict:
 
     def add(self, spliced: Scores, exact: Scores) -> None:
         token, by_spliced, by_exact = spliced.tokens[0], spliced.by_token(), exact.by_token()
+        if self.sampling.is_structured:
+            # The prefill knows no grammar, so both sides are narrowed to tokens that it is known to allow.
+            allowed = [one for one in by_exact if by_spliced.get(one, -math.inf) > -math.inf] or [token]
+            by_spliced, by_exact = _given(allowed, by_spliced), _given(allowed, by_exact)
         self.num_tokens += 1
         self.divergence += divergence(by_exact, by_spliced)
         decoding = self.sampling.decoding
         if decoding is Decoding.GREEDY:
             self.same *= token in _likeliest(by_exact)
-        elif decoding is Decoding.ADJUSTED:
+        elif decoding is not Decoding.SAMPLED:
             self.same *= not _likeliest(by_spliced).isdisjoint(_likeliest(by_exact))
         else:
             # Two samplers that share their random draws as far as possible keep a token with this chance.
@@ -103,6 +112,13 @@ def chance(token: int, logprobs: dict[int, float], sampling: Sampling) -> float:
         if total >= nucleus:
             return own / total if own >= one else 0.0
     return own / nucleus if own >= sampling.min_p else 0.0
+
+
+def _given(tokens: list[int], logprobs: dict[int, float]) -> dict[int, float]:
+    """The distribution on condition that the token is one of these."""
+    best = max(logprobs[token] for token in tokens)
+    total = best + math.log(sum(math.exp(logprobs[token] - best) for token in tokens))
+    return {token: logprobs[token] - total for token in tokens}
 
 
 def _likeliest(logprobs: dict[int, float]) -> set[int]:

@@ -26,7 +26,7 @@ Original = Callable[..., Any]
 
 # Sampling parameters that change the model's scores if they are true, whatever their value.
 _ADJUSTMENTS = (
-    *("presence_penalty", "frequency_penalty", "min_tokens", "structured_outputs", "logit_bias"),
+    *("presence_penalty", "frequency_penalty", "min_tokens", "logit_bias"),
     *("allowed_token_ids", "bad_words", "trace_decode_token_ids"),
 )
 
@@ -232,7 +232,10 @@ class Auditor:
             or bool(self._config.model_config.logits_processors)
             or bool(params.temperature and getattr(self._config, "watermark_config", None))
         )
-        return Sampling(params.temperature, params.top_k, params.top_p, params.min_p, is_adjusted)
+        is_structured = params.structured_outputs is not None
+        return Sampling(
+            params.temperature, params.top_k, params.top_p, params.min_p, is_adjusted, is_structured
+        )
 
     def _wait_for_writes(self) -> None:
         """Steps run in order, but a KV connector can load into a block while an earlier step writes to it."""
