@@ -17,15 +17,15 @@ from typing import NamedTuple
 from vllm_patches.spans.planning.plan import Plan
 from vllm_patches.spans.planning.progress import Event, Phase, Progress
 from vllm_patches.spans.planning.proposal import Budget, Proposal, propose
-from vllm_patches.spans.planning.segments import SplicedSegment
-from vllm_patches.spans.planning.step import Copy, Question, Row, Step
+from vllm_patches.spans.planning.step import Step
 from vllm_patches.spans.scheduler import leases
 from vllm_patches.spans.scheduler.interfaces import Request, StepLimits
 from vllm_patches.spans.scheduler.probes import Probes
 from vllm_patches.spans.scheduler.request_state import RequestState
 from vllm_patches.spans.scheduler.stats import SpanCacheStats
+from vllm_patches.spans.scheduler.step_builder import StepBuilder, num_final_tokens
 from vllm_patches.spans.store.pool import Pool
-from vllm_patches.spans.store.sources import Sources, block_ids
+from vllm_patches.spans.store.sources import Sources
 
 
 class Allocation(NamedTuple):
@@ -68,6 +68,7 @@ class Planner:
         self._max_context_tokens = max_context_tokens
         self.sources = Sources(pool)
         self.states = states
+        self._steps = StepBuilder(pool, self.sources, stats)
         self.probes = Probes(states, stats)
         self.pending = PendingStep()
 
@@ -124,7 +125,7 @@ class Planner:
                 self.probes.started(state)
             elif state.phase is not Phase.REPAIRING:
                 state.on(Event.BLOCKS_ALLOCATED)
-            state.request.publish_blocks(_num_final_tokens(state.plan, proposal))
+            state.request.publish_blocks(num_final_tokens(state.plan, proposal))
             for key in proposal.source_ends:
                 self.sources.allocate(self.sources.leased[key])
             pending.allocated.add(request_id)
@@ -145,7 +146,7 @@ class Planner:
             if request_id in scheduled_ids and not is_planned:
                 raise RuntimeError(f"span_cache: request {request_id} was scheduled past our wrappers")
         steps = {
-            request_id: self._commit(self.states[request_id], proposal)
+            request_id: self._steps.commit(self.states[request_id], proposal)
             for request_id, proposal in pending.proposals.items()
             if request_id in pending.allocated
         }
@@ -187,54 +188,3 @@ class Planner:
             longest = max(self._limits.longest_prefill, progress.num_tokens)
             num_rows = min(num_rows, 1 + self._max_context_tokens // longest)
         return Budget(num_tokens, max(num_rows - pending.num_extra_rows, 1), pending.busy_sources)
-
-    def _commit(self, state: RequestState, proposal: Proposal) -> Step:
-        request, walk = state.request, proposal.walk
-        rows = [Row(start, end) for start, end in walk.runs]
-        for key, end in proposal.source_ends.items():
-            source = self.sources.leased[key]
-            start = source.num_computed_tokens
-            rows.append(
-                Row(start, end, source.document.tokens[start:end], block_ids(source.tables_with_anchor()))
-            )
-            self._stats.record_source_work(state, source, end)
-            self.sources.advance(source, end)
-        if not rows:
-            # The one token of a step that only copies. It writes to block 0, which vLLM never reads.
-            null_block = tuple([0] for _ in range(self._pool.num_groups))
-            rows.append(Row(0, 1, request.prompt_token_ids[:1], null_block))
-        copies = [] if state.phase is Phase.REPAIRING else self._copies(state, proposal)
-        question = None
-        if probe := state.plan.probe:
-            state.num_probed_tokens = walk.end
-            if walk.runs and walk.end > probe.question_start:
-                question = Question(
-                    max(walk.runs[-1][0], probe.question_start), walk.end, state.probe_attempt
-                )
-            if walk.end == state.plan.num_prompt_tokens:
-                state.on(Event.PROMPT_PROBED)
-        if proposal.is_last:
-            state.on(Event.SEGMENTS_PASSED)
-        leases.release(state, self.sources, up_to=walk.end)
-        # vLLM is about to add the scheduled tokens to its count, which must then be where the walk ended.
-        # A step that computes 0-55 and 123-155 and copies 55-123 schedules 87 tokens and ends at 155, so
-        # the count is set to 68. If it also computes 100 tokens of a source, the count is set to -32.
-        request.num_computed_tokens = _num_final_tokens(state.plan, proposal) - proposal.num_tokens
-        return Step(request.block_ids(), rows, copies, proposal.is_last, question)
-
-    def _copies(self, state: RequestState, proposal: Proposal) -> list[Copy]:
-        copies = []
-        for index in proposal.walk.passed:
-            if isinstance(segment := state.plan.segments[index], SplicedSegment):
-                source, start = state.leases[index], max(segment.start, proposal.start)
-                offset = segment.offset + start - segment.start
-                # Nothing is copied from the anchor, so the null block stands for its blocks.
-                tables = tuple([0] * source.first_block + ids for ids in block_ids(source.tables))
-                copies.append(Copy(start, segment.end, offset, tables))
-                self._stats.record_copy(state, SplicedSegment(start, segment.end, segment.span, offset))
-        return copies
-
-
-def _num_final_tokens(plan: Plan, proposal: Proposal) -> int:
-    """How much of the prompt has KV that will not change again. Past its first splice, a probe's may."""
-    return min(proposal.walk.end, plan.segments[0].start) if plan.probe else proposal.walk.end

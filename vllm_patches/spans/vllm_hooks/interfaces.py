@@ -232,6 +232,9 @@ class Attention(Protocol):
     num_kv_heads: int
     head_size: int
     head_size_v: int
+    num_heads: int
+    sliding_window: int | None
+    impl: Any
 
 
 @describes("vllm.v1.kv_cache_interface:AttentionSpec")
@@ -283,7 +286,7 @@ class RunnerConnector(Protocol):
 @describes("vllm.v1.worker.gpu.model_runner:GPUModelRunner")
 class ModelRunner(Protocol):
     req_states: RunnerRequests
-    prepare_inputs: Callable[..., object]
+    prepare_inputs: Callable[..., Any]
     device: "torch.device"
     model_state: object
     vocab_size: int
@@ -294,6 +297,10 @@ class ModelRunner(Protocol):
     compilation_config: CompilationConfig
     attn_groups: Sequence[Sequence[AttentionGroup]]
     kv_connector: RunnerConnector
+    model_config: Any
+    is_last_pp_rank: bool
+    cudagraph_manager: Any
+    prompt_logprobs_worker: Any
 
     def get_model(self) -> "torch.nn.Module": ...
     def _remove_request(self, request_id: str, /) -> bool: ...
@@ -305,3 +312,29 @@ class Worker(Protocol):
 
     def execute_model(self, scheduler_output: SchedulerOutput, /) -> object: ...
     def sample_tokens(self, grammar_output: None, /) -> object: ...
+
+
+@describes("vllm.v1.worker.gpu.input_batch:InputBatch")
+class InputBatch(Protocol):
+    req_ids: list[str]
+    query_start_loc_np: Sequence[int]
+
+
+@describes("vllm.renderers.base:BaseRenderer")
+class Renderer(Protocol):
+    tokenizer: object
+    default_cmpl_tok_params: object
+    _executor: object
+
+
+@describes("vllm.renderers.params:TokenizeParams")
+class TokenizeParams(Protocol):
+    truncate_prompt_tokens: int | None
+
+    def _truncation_slice(self, tokenizer: object, length: int, /) -> slice | None: ...
+
+
+@describes("vllm.entrypoints.anthropic.serving:AnthropicServingMessages")
+class AnthropicMessages(Protocol):
+    _merge_inline_system: bool
+    to_chat_completion_request: Callable[..., object]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vllm_patches.spans.planning.step import Step
+from vllm_patches.spans.vllm_hooks.interfaces import InputBatch, ModelRunner, ModelRunnerOutput
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,7 +28,7 @@ class Scores(NamedTuple):
         return Scores(self.tensor.to("cpu", non_blocking=True))
 
 
-def take_scores(model_runner_output: Any, request_id: str) -> Sequence[float] | None:
+def take_scores(model_runner_output: ModelRunnerOutput, request_id: str) -> Sequence[float] | None:
     """In the engine's process."""
     scores = model_runner_output.prompt_logprobs_dict.pop(_KEY_PREFIX + request_id, None)
     return None if scores is None else scores.tensor.numpy()
@@ -36,9 +37,9 @@ def take_scores(model_runner_output: Any, request_id: str) -> Sequence[float] | 
 class Scorer:
     """Only the last pipeline stage has layers to score, since only its output reaches the scheduler."""
 
-    def __init__(self, runner: Any, layers: Sequence["Layer"], block_size: int) -> None:
+    def __init__(self, runner: ModelRunner, layers: Sequence["Layer"], block_size: int) -> None:
         self._runner, self._block_size = runner, block_size
-        self._attention = runner.compilation_config.static_forward_context
+        self._attention: Mapping[str, Any] = runner.compilation_config.static_forward_context
         self._layers = self._choose(layers) if runner.is_last_pp_rank else []
         self._steps: Mapping[str, Step] = {}
         self._in_batch: dict[str, slice] = {}
@@ -60,7 +61,7 @@ class Scorer:
         if self._runner.cudagraph_manager is not None:
             self._runner.cudagraph_manager.span_probe_in_batch = bool(self._steps)
 
-    def find_questions(self, batch: Any) -> None:
+    def find_questions(self, batch: InputBatch) -> None:
         """A question is the end of the row that has its request's id."""
         for request_id, step in self._steps.items():
             if question := step.question:

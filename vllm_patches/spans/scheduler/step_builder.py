@@ -1,0 +1,69 @@
+"""From a proposal that vLLM has accepted to the step that the workers are sent."""
+
+from vllm_patches.spans.planning.plan import Plan
+from vllm_patches.spans.planning.progress import Event, Phase
+from vllm_patches.spans.planning.proposal import Proposal
+from vllm_patches.spans.planning.segments import SplicedSegment
+from vllm_patches.spans.planning.step import Copy, Question, Row, Step
+from vllm_patches.spans.scheduler import leases
+from vllm_patches.spans.scheduler.request_state import RequestState
+from vllm_patches.spans.scheduler.stats import SpanCacheStats
+from vllm_patches.spans.store.pool import Pool
+from vllm_patches.spans.store.sources import Sources, block_ids
+
+
+class StepBuilder:
+    def __init__(self, pool: Pool, sources: Sources, stats: SpanCacheStats) -> None:
+        self._pool, self._sources, self._stats = pool, sources, stats
+
+    def commit(self, state: RequestState, proposal: Proposal) -> Step:
+        """Also moves the request and its sources on, as if the step had run."""
+        request, walk = state.request, proposal.walk
+        rows = [Row(start, end) for start, end in walk.runs]
+        for key, end in proposal.source_ends.items():
+            source = self._sources.leased[key]
+            start = source.num_computed_tokens
+            rows.append(
+                Row(start, end, source.document.tokens[start:end], block_ids(source.tables_with_anchor()))
+            )
+            self._stats.record_source_work(state, source, end)
+            self._sources.advance(source, end)
+        if not rows:
+            # The one token of a step that only copies. It writes to block 0, which vLLM never reads.
+            null_block = tuple([0] for _ in range(self._pool.num_groups))
+            rows.append(Row(0, 1, request.prompt_token_ids[:1], null_block))
+        copies = [] if state.phase is Phase.REPAIRING else self._copies(state, proposal)
+        question = None
+        if probe := state.plan.probe:
+            state.num_probed_tokens = walk.end
+            if walk.runs and walk.end > probe.question_start:
+                question = Question(
+                    max(walk.runs[-1][0], probe.question_start), walk.end, state.probe_attempt
+                )
+            if walk.end == state.plan.num_prompt_tokens:
+                state.on(Event.PROMPT_PROBED)
+        if proposal.is_last:
+            state.on(Event.SEGMENTS_PASSED)
+        leases.release(state, self._sources, up_to=walk.end)
+        # vLLM is about to add the scheduled tokens to its count, which must then be where the walk ended.
+        # A step that computes 0-55 and 123-155 and copies 55-123 schedules 87 tokens and ends at 155, so
+        # the count is set to 68. If it also computes 100 tokens of a source, the count is set to -32.
+        request.num_computed_tokens = num_final_tokens(state.plan, proposal) - proposal.num_tokens
+        return Step(request.block_ids(), rows, copies, proposal.is_last, question)
+
+    def _copies(self, state: RequestState, proposal: Proposal) -> list[Copy]:
+        copies = []
+        for index in proposal.walk.passed:
+            if isinstance(segment := state.plan.segments[index], SplicedSegment):
+                source, start = state.leases[index], max(segment.start, proposal.start)
+                offset = segment.offset + start - segment.start
+                # Nothing is copied from the anchor, so the null block stands for its blocks.
+                tables = tuple([0] * source.first_block + ids for ids in block_ids(source.tables))
+                copies.append(Copy(start, segment.end, offset, tables))
+                self._stats.record_copy(state, SplicedSegment(start, segment.end, segment.span, offset))
+        return copies
+
+
+def num_final_tokens(plan: Plan, proposal: Proposal) -> int:
+    """How much of the prompt has KV that will not change again. Past its first splice, a probe's may."""
+    return min(proposal.walk.end, plan.segments[0].start) if plan.probe else proposal.walk.end
