@@ -93,7 +93,8 @@ class WrapperWatch:
                     in_front.append(override)
             own = vars(method.holder).get(layer.name)
             if own is not None and own is not method.stepped_in:
-                if not reach.may_call(own, method.stepped_in or layer.function, layer.parent, layer.name):
+                ours = filter(None, (method.stepped_in, layer.function))
+                if not any(reach.may_call(own, one, layer.parent, layer.name) for one in ours):
                     problem = problem or _bypassed(layer, reach.describe(own))
                 in_front.append(own)
             if in_front and (own is None or own is not method.stepped_in or not layer.is_watched):

@@ -78,3 +78,25 @@ def test_the_anchor_is_computed_once_for_a_tenant(configs):
     # Only whole blocks are shared. The anchor's last 4 tokens are in each source's first block.
     own = 5 * (len(ANCHOR) - 16 + 40)
     assert stored == [16 + own, own, 16 + own]
+
+
+def test_scores_for_an_aborted_request_are_not_taken_for_its_successors(configs):
+    from vllm.v1.request import RequestStatus
+
+    from tests.spans.simulation import Simulation, make_request, make_scheduler
+
+    simulation = Simulation(make_scheduler(*configs, 200, async_scheduling=True))
+    cases = [Case.of(text(n, 5), doc(0, 40), doc(1, 40), text(n, 9 + n)) for n in range(3)]
+    requests = [
+        make_request(name, case.tokens, case.markers) for name, case in zip("abb", cases, strict=True)
+    ]
+    simulation.expect(requests[0], cases[0].spans, None)
+    run(simulation, requests[0])
+    simulation.expect(requests[1], cases[1].spans, None)
+    simulation.scheduler.add_request(requests[1])
+    simulation.schedule()
+    simulation.scheduler.finish_requests("b", RequestStatus.FINISHED_ABORTED)
+    simulation.expect(requests[2], cases[2].spans, None)
+    simulation.scheduler.add_request(requests[2])
+    simulation.deliver()
+    assert simulation.scheduler.span_cache.states["b"].scores is None

@@ -12,7 +12,7 @@ In a slot, each head has a vector of `width` numbers. A `Layout` says what they 
 
 To add a layout, write a function like `keys_then_values` and list it in `LAYOUTS`. If it needs more facts
 about a layer, add them to `Declared`, which `vllm_hooks/layers.py` fills in. The torch splice, the kernel,
-calibration and the self-check all follow the `Layout` that it returns.
+calibration, the self-check and the probe all follow the `Layout` that it returns.
 """
 
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class Layout(NamedTuple):
     """A head's vector for one token. The self-check judges each of its `parts` against its own magnitude.
 
     RoPE turns the first dimensions of the part `rotary`, as many as the layer's frequencies cover.
-    `keys` is what a query is multiplied with.
+    `keys` is what a query is multiplied with. Without it, a probe cannot score the layer.
     """
 
     parts: tuple[range, ...]

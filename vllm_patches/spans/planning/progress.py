@@ -16,7 +16,8 @@ A request whose plan has a probe takes this way instead of PREFILLING:
 
         WAITING --PROBE_ALLOCATED--> PROBING --PROMPT_PROBED--> AWAITING_SCORES --GAPS_CHOSEN--> REPAIRING
 
-SEGMENTS_PASSED then makes it ORDINARY. PREEMPTED takes any running request back to WAITING.
+SEGMENTS_PASSED then makes it ORDINARY. After LOAD_FAILED its probe starts again, from PREFILLING.
+PREEMPTED takes any running request back to WAITING.
 """
 
 from dataclasses import dataclass

@@ -1,5 +1,6 @@
 """From the scores of a request's probe to its final plan."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -22,6 +23,8 @@ class Probes:
     def __init__(self, states: Mapping[str, RequestState], stats: SpanCacheStats) -> None:
         self._states, self._stats = states, stats
         self._remembered: dict[bytes, list[Interval]] = {}
+        # Numbered across requests, since a client may abort one and use its id again.
+        self._attempts = itertools.count(1)
         self._probing: dict[bytes, RequestState] = {}
 
     def use_remembered_gaps(self, state: RequestState) -> None:
@@ -39,10 +42,11 @@ class Probes:
 
     def started(self, state: RequestState) -> None:
         self._probing[state.plan.prompt_key] = state
+        state.probe_attempt = state.probe_attempt or next(self._attempts)
 
     def abandoned(self, state: RequestState) -> None:
         """Scores that are still on their way will be ignored."""
-        state.scores, state.probe_attempt = None, state.probe_attempt + 1
+        state.scores, state.probe_attempt = None, 0
         if not self.is_duplicate(state):
             self._probing.pop(state.plan.prompt_key, None)
 

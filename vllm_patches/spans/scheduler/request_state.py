@@ -15,7 +15,8 @@ from vllm_patches.spans.store.sources import Source
 class RequestState:
     """
     leases: the sources of the next few spliced segments, in order, by the segment's index.
-    num_probed_tokens, probe_attempt, scores: how far the probe is, which try it is, and its scores so far.
+    num_probed_tokens, probe_attempt, scores: how far the probe is, its number (0 if none is under
+        way), and its scores so far.
     """
 
     request: Request

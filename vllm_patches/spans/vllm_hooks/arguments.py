@@ -96,7 +96,6 @@ def _choose(engine_args: Any, name: Any, config: Any) -> None:
     """Check a policy and its configuration, and put them where the engine's process will find them."""
     if name is None and config is None:
         return
-    name = "span_aware" if name is None else name
     try:
         parsed = json.loads(
             config if isinstance(config, str) else json.dumps({} if config is None else config)
@@ -105,6 +104,8 @@ def _choose(engine_args: Any, name: Any, config: Any) -> None:
         parsed = None
     if not isinstance(parsed, dict):
         raise ValueError(f"gap_policy_config must be a JSON object, not {config!r}")
+    if name is None:
+        name = "query_aware" if "effort" in parsed else "span_aware"
     cls = policies.find(name)
     # Built here too, so that a mistake stops the start before the model loads.
     policies.create(name, cls, parsed)

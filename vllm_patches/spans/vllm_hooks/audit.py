@@ -190,8 +190,9 @@ class Auditor:
     def _num_spare_tokens(self, output: interfaces.SchedulerOutput) -> int:
         scheduler, attempt, num_live = self._scheduler, self.queue.attempt, output.total_num_scheduled_tokens
         num_seated = len(scheduler.running) + scheduler.num_waiting_for_streaming_input
+        num_seats = getattr(scheduler, "max_num_active_reqs", scheduler.max_num_running_reqs)
         # A step that splices has extra rows of its own.
-        if not attempt or num_seated >= scheduler.max_num_running_reqs or getattr(output, "span_steps", None):
+        if not attempt or num_seated >= num_seats or getattr(output, "span_steps", None):
             return 0
         # To score one row, vLLM computes the logits of every token in the step.
         if attempt.is_scoring and num_live > max(len(output.num_scheduled_tokens), IDLE_CHUNK):

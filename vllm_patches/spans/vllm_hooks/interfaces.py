@@ -207,7 +207,7 @@ class ModelRunnerOutput(Protocol):
     req_ids: list[str]
     sampled_token_ids: list[list[int]]
     logprobs: Any
-    prompt_logprobs_dict: Mapping[str, object]
+    prompt_logprobs_dict: dict[str, Any]
 
 
 @describes("vllm.v1.engine:EngineCoreOutput")

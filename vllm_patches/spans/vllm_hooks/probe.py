@@ -28,7 +28,7 @@ class Scores(NamedTuple):
         return Scores(self.tensor.to("cpu", non_blocking=True))
 
 
-def take_scores(model_runner_output: ModelRunnerOutput, request_id: str) -> Sequence[float] | None:
+def pop_scores(model_runner_output: ModelRunnerOutput, request_id: str) -> Sequence[float] | None:
     """In the engine's process."""
     scores = model_runner_output.prompt_logprobs_dict.pop(_KEY_PREFIX + request_id, None)
     return None if scores is None else scores.tensor.numpy()
@@ -83,8 +83,9 @@ class Scorer:
         from vllm.model_executor.models.utils import extract_layer_index
 
         middle = self._runner.model_config.hf_text_config.num_hidden_layers // 2
-        later = [layer for layer in layers if extract_layer_index(layer.name) >= middle] or list(layers)
-        return [layer for layer in later if not self._attention[layer.name].sliding_window] or later
+        layers = [layer for layer in layers if layer.layout.keys]
+        later = [layer for layer in layers if extract_layer_index(layer.name) >= middle] or layers
+        return [layer for layer in later if not _window_of(self._attention[layer.name])] or later
 
     def _keep_queries(
         self, name: str, forward: Original, attention: Any, query: "Tensor", *args: Any, **kwargs: Any
@@ -114,8 +115,13 @@ class Scorer:
             attention, queries = self._attention[layer.name], self._queries[request_id, layer.name]
             if layer.cache.element_size() == 1:
                 queries = queries * attention._k_scale
-            scores += attention_received(layer, queries, slots[layer.group], attention.sliding_window or 0)
+            scores += attention_received(layer, queries, slots[layer.group], _window_of(attention))
         return tensor_model_parallel_all_reduce(scores)
+
+
+def _window_of(attention: Any) -> int:
+    """0 for full attention. For scoring, Llama 4's fixed chunks are near enough to a sliding window."""
+    return attention.sliding_window or getattr(attention, "attention_chunk_size", 0)
 
 
 def compute_prompt_logprobs(original: Original, self: object, *args: Any, **kwargs: Any) -> Any:

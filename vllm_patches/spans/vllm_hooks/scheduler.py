@@ -126,7 +126,7 @@ def update_from_output(
         scheduler_output = cache.auditor.read_results(scheduler_output, model_runner_output)
     for request_id, step in getattr(scheduler_output, "span_steps", {}).items():
         if cache and step.question:
-            scores = probe.take_scores(model_runner_output, request_id)
+            scores = probe.pop_scores(model_runner_output, request_id)
             cache.planner.probes.scored(request_id, step.question, scores)
     by_client = original(self, scheduler_output, model_runner_output, *args, **kwargs)
     if cache:
