@@ -12,8 +12,8 @@ import pytest
 from tests.spans.server import serve
 
 DOCUMENTS = ["".join(random.Random(length).choices(string.ascii_letters, k=length)) for length in (150, 120)]
-# The default policy repairs a fifth of such short documents.
-REUSED = sum(map(len, DOCUMENTS)) * 4 // 5
+# The default policy may repair a fifth of these 270 tokens, which is 13 whole windows of 4.
+REUSED = 270 - 13 * 4
 
 # Runs first in every Python of the server, and notes the calls that lead to the import of the package.
 WITNESS = """

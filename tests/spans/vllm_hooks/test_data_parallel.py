@@ -31,7 +31,10 @@ def as_torchrun(rank, port):
 
 def run_rank(model, env, options, log, together, pipe):
     os.setsid()
-    logging.getLogger("vllm_patches").addHandler(logging.FileHandler(log))
+    handler = logging.FileHandler(log)
+    logging.getLogger("vllm_patches").addHandler(handler)
+    # vLLM spawns the engine if an earlier test has probed for CUDA. It then logs to stderr.
+    os.dup2(handler.stream.fileno(), 2)
     try:
         with engine(model, env={name: str(value) for name, value in env.items()}, **options) as llm:
             FIRST.run(llm, GAP)

@@ -13,7 +13,10 @@ SENTENCE = "The lamp burned whale oil until the winter of the storm. "
 
 @pytest.fixture(scope="module")
 def llm(tiny):
-    with engine(tiny("llama", chat=True), gap_policy_config={"gap_length": GAP}) as running:
+    # At this length the anchor is the chat template alone.
+    with engine(
+        tiny("llama", chat=True), gap_policy_config={"gap_length": GAP}, max_model_len=768
+    ) as running:
         yield running
 
 
