@@ -33,8 +33,8 @@ def test_gaps_stay_within_the_candidates_the_budget_and_the_limit_on_runs(length
     assert len(gaps) <= repair.MAX_RUNS
 
 
-def test_eight_times_the_tokens_get_twice_the_budget():
-    small, large = (repair.plan_probe([(0, n // 2), (n // 2, n)], n + 9, 1.0).budget for n in (1000, 8000))
+def test_sixteen_times_the_tokens_get_twice_the_budget():
+    small, large = (repair.plan_probe([(0, n // 2), (n // 2, n)], n + 9, 1.0).budget for n in (1000, 16000))
     assert large == 2 * small
 
 

@@ -15,9 +15,9 @@ MAX_QUESTION_TOKENS = 64
 WINDOW = 4
 # Each run is a row of the batch, and reads its whole context.
 MAX_RUNS = 40
-# The budget is this factor times the cube root of the spans' tokens, but at most this share of them. What a
-# question needs grows far more slowly than the prompt: 1,000 tokens get 160, and 8,000 get 320.
-BUDGET_FACTOR, MAX_SHARE = 16, 0.2
+# The budget is this factor times the fourth root of the spans' tokens, but at most this share of them. What a
+# question needs grows far more slowly than the prompt: 1,000 tokens get 160, and 16,000 get 320.
+BUDGET_FACTOR, MAX_SHARE = 28.45, 0.2
 
 
 class Probe(NamedTuple):
@@ -40,7 +40,7 @@ def plan_probe(spans: Sequence[Interval], num_prompt_tokens: int, effort: float)
     if len(spans) < 2 or spans[-1][1] >= num_prompt_tokens:
         return None
     num_tokens = count_tokens(spans)
-    budget = round(effort * min(BUDGET_FACTOR * num_tokens ** (1 / 3), MAX_SHARE * num_tokens))
+    budget = round(effort * min(BUDGET_FACTOR * num_tokens**0.25, MAX_SHARE * num_tokens))
     return Probe(max(spans[-1][1], num_prompt_tokens - MAX_QUESTION_TOKENS), spans[1:], budget)
 
 
