@@ -120,3 +120,9 @@ def test_promise_8_a_wrong_rotation_fails_the_self_check_and_strict_mode_stops(t
         engine(tiny("llama"), {"VLLM_PATCHES_STRICT": "1"}),
     ):
         pass
+
+
+def test_an_engine_behind_the_rust_front_end_says_what_will_not_work(tiny, log):
+    with engine(tiny("llama"), {"VLLM_USE_RUST_FRONTEND": "1"}):
+        (warning,) = (line for line in log if line.startswith("WARNING"))
+    assert "cache_span has no effect" in warning

@@ -6,6 +6,7 @@ So the start hangs on a method of the scheduler, which the engine's constructor 
 """
 
 import functools
+import os
 import traceback
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -157,6 +158,11 @@ def _lost_in_workers(executor: Any) -> str:
 def _announce(config: Any, reports: Sequence[Any]) -> None:
     for failure in {report.kernel_failure for report in reports} - {""}:
         logger.warning("span_cache: using the torch splice, since the Triton kernel failed: %s", failure)
+    if os.environ.get("VLLM_USE_RUST_FRONTEND", "0").strip() not in ("", "0"):
+        logger.warning(
+            "span_cache: patches do not reach vLLM's Rust front end, so cache_span has no effect and "
+            "/metrics has no span counters; mark spans with span_starts, or unset VLLM_USE_RUST_FRONTEND"
+        )
     methods = " and ".join(sorted({report.method for report in reports} - {""}))
     text = f"self-check passed (error {max(report.error for report in reports):.0e}), splicing with {methods}"
     if config.model_config.hf_config.model_type == "gpt_oss":
