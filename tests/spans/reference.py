@@ -37,6 +37,8 @@ class Reference:
         for number, (start, end) in enumerate(spans, 1):
             redone = range(start, start + gap) if isinstance(gap, int) else gap
             kept = {p for p in range(max(start, 1), min(end, len(prompt) - 1)) if p not in redone}
+            if len(kept) < 16 or len(kept) <= len(self.anchor) % 16:
+                continue  # too short to pay
             spliced |= kept
             for own, token in enumerate([*self.anchor, *prompt[start:end]]):
                 position = start - len(self.anchor) + own

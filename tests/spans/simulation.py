@@ -25,6 +25,8 @@ from vllm_patches.spans.vllm_hooks import engine_start, headers, probe
 
 BLOCK = 16
 ANCHOR = [1, 3, 4, 5, 6] * 4
+# Where fewer tokens than this would be spliced, a span is computed in place.
+SHORTEST = 16
 
 
 def make_scheduler(config, kv_cache_config, blocks, connector=False, spans=True, **options):
@@ -118,11 +120,18 @@ class Simulation:
     def expect(self, request, spans, gap):
         """What each of the request's slots must hold, from its spans alone. Without a gap it is probed."""
         length = request.num_prompt_tokens
-        if spans and gap is None and (planned := repair.plan_probe(spans, length, 1.0)):
+        long = [(start, end) for start, end in spans if end - start >= SHORTEST]
+        if gap is None and (planned := repair.plan_probe(long, length, 1.0)):
+            spans = long
             probed = self._signatures(request, spans, set())
             gaps = repair.choose_gaps(planned, _scores(probed, planned.question_start, length))
         else:
             gaps = [(start, min(start + (32 if gap is None else gap), end)) for start, end in spans]
+            spans = [
+                (s, e)
+                for (s, e), (_, g) in zip(spans, gaps, strict=True)
+                if min(e, length - 1) - max(g, 1) >= SHORTEST
+            ]
         redone = {position for start, end in gaps for position in range(start, end)}
         self.expected[request.request_id] = self._signatures(request, spans, redone)
         self.salts[request.request_id] = request.cache_salt

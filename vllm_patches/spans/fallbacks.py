@@ -40,8 +40,8 @@ class FallbackReason(Enum):
     )
     SPAN_TOO_LONG = "A span and its anchor reach `max_model_len`. Split the span."
     SPANS_TOO_SHORT = (
-        "The spans are short beside the other text after the first of them, which `query_aware` computes "
-        "twice. Computing the prompt exactly is quicker."
+        "No span is long enough to pay, or the spans are short beside the other text after the first of "
+        "them, which `query_aware` computes twice. Computing the prompt exactly is quicker."
     )
     PROMPT_LOGPROBS = "The request asks for the prompt's log-probabilities, which need every token."
     SKIP_READING_PREFIX_CACHE = "The request asks not to read the prefix cache."

@@ -80,8 +80,9 @@ def moves(steps: Sequence[Step], block_size: int) -> Iterator[Moves]:
     copies = []
     for step in steps:
         request = append(step.block_ids) if step.copies else 0
-        for start, end, offset, block_ids in step.copies:
-            copies.append((end - start, start - offset, append(block_ids) + offset, request + start))
+        for start, end, offset, block_ids, extra_shift in step.copies:
+            shift = start - offset + extra_shift
+            copies.append((end - start, shift, append(block_ids) + offset, request + start))
     if not copies:
         return
     by_group = zip(*tables, strict=True)

@@ -10,7 +10,14 @@ from vllm_patches.spans.planning.segments import SplicedSegment
 
 # Ends every hash of ours. KV events carry a hash's last 8 bytes, so ours can be told from vLLM's there.
 HASH_SUFFIX = b"spanblck"
+# In its place for a request's block that holds nothing but spliced KV.
+COPY_SUFFIX = b"spancopy"
 _DIGEST_BYTES = 32 - len(HASH_SUFFIX)
+
+
+def is_hash_of_copy(block_hash: bytes) -> bool:
+    """vLLM may have appended the number of a KV cache group."""
+    return block_hash.startswith(COPY_SUFFIX, _DIGEST_BYTES)
 
 
 class Document:
@@ -69,15 +76,16 @@ class ApproximateHasher:
         index = bisect.bisect_right(segments, first, key=lambda segment: segment.end)
         hashes = []
         for start in range(first, request.num_tokens - size + 1, size):
-            end = start + size
+            end, num_spliced = start + size, 0
             digest = sha256(b"spliced" + parent + tokens[start - first : end - first].tobytes())
             while index < len(segments) and segments[index].start < end:
                 segment = segments[index]
                 digest.update(b"%d %d %d " % (segment.start, min(segment.end, end), segment.offset))
                 digest.update(self._label + self._documents[segment.span].key)
+                num_spliced += min(segment.end, end) - max(segment.start, start)
                 if segment.end > end:
                     break
                 index += 1
-            parent = digest.digest()[:_DIGEST_BYTES] + HASH_SUFFIX
+            parent = digest.digest()[:_DIGEST_BYTES] + (COPY_SUFFIX if num_spliced == size else HASH_SUFFIX)
             hashes.append(parent)
         return hashes

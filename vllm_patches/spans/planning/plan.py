@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from vllm_patches.spans.planning.intervals import Interval, clip, subtract
 from vllm_patches.spans.planning.keys import Document
 from vllm_patches.spans.planning.repair import Probe
-from vllm_patches.spans.planning.segments import LoadedSegment, Segment, SplicedSegment
+from vllm_patches.spans.planning.segments import CachedSegment, LoadedSegment, Segment, SplicedSegment
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,15 @@ class Plan:
         ]
         return replace(self, segments=segments, probe=None)
 
+    def with_cached(self, cached: Sequence[CachedSegment]) -> "Plan":
+        """These take the place of any cached segments that it had."""
+        others = (segment for segment in self.segments if not isinstance(segment, CachedSegment))
+        return replace(self, segments=sorted([*others, *cached]))
+
+    @property
+    def cached(self) -> list[Interval]:
+        return [(one.start, one.end) for one in self.segments if isinstance(one, CachedSegment)]
+
     @property
     def spliced(self) -> list[SplicedSegment]:
         return [segment for segment in self.segments if isinstance(segment, SplicedSegment)]
@@ -63,8 +72,9 @@ class Plan:
             return " ".join(f"{start}-{end}" for start, end in parts) or "none"
 
         spliced = self.spliced_after(prefix_hit)
-        recomputed = subtract(prefix_hit, self.num_prompt_tokens, spliced)
-        return f"prefix hit {prefix_hit}, spliced {show(spliced)}, recomputed {show(recomputed)}"
+        recomputed = subtract(prefix_hit, self.num_prompt_tokens, sorted(spliced + self.cached))
+        cached = f", cached {show(self.cached)}" if self.cached else ""
+        return f"prefix hit {prefix_hit}, spliced {show(spliced)}{cached}, recomputed {show(recomputed)}"
 
 
 def plan_load(num_prompt_tokens: int, num_tokens: int, holes: Sequence[Interval], load_end: int) -> Plan:

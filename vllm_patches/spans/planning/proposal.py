@@ -16,7 +16,7 @@ from vllm_patches.spans.planning.intervals import Interval, count_tokens
 from vllm_patches.spans.planning.keys import Document
 from vllm_patches.spans.planning.plan import Plan
 from vllm_patches.spans.planning.progress import Phase, Progress
-from vllm_patches.spans.planning.segments import LoadedSegment, Segment
+from vllm_patches.spans.planning.segments import Segment, SplicedSegment
 
 
 class Budget(NamedTuple):
@@ -78,8 +78,8 @@ def propose(
     segments, start = plan.segments, progress.position(plan)
 
     def is_available(index: int) -> bool:
-        is_in_place = progress.phase is Phase.REPAIRING or isinstance(segments[index], LoadedSegment)
-        return is_in_place or (index in sources and sources[index].ready)
+        needs_source = progress.phase is not Phase.REPAIRING and isinstance(segments[index], SplicedSegment)
+        return not needs_source or (index in sources and sources[index].ready)
 
     # Admission made sure that a source fits in the pool beside the prompt. A preempted request also has
     # generated tokens to recompute, for which there may be room only once its sources are released.

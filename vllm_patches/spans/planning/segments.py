@@ -23,7 +23,14 @@ class LoadedSegment(NamedTuple):
     end: int
 
 
-Segment = SplicedSegment | LoadedSegment
+class CachedSegment(NamedTuple):
+    """Positions [start, end), which an earlier request computed. They are copied from the prefix cache."""
+
+    start: int
+    end: int
+
+
+Segment = SplicedSegment | LoadedSegment | CachedSegment
 
 
 def spliced_segments(

@@ -20,12 +20,16 @@ class Row(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """Fills the request's positions [start, end) from the source in `block_ids`, from its `offset` on."""
+    """Fills the request's positions [start, end) from the source in `block_ids`, from its `offset` on.
+
+    Keys are turned by `start - offset + extra_shift` positions.
+    """
 
     start: int
     end: int
     offset: int
     block_ids: Blocks
+    extra_shift: int = 0
 
 
 class Question(NamedTuple):

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 
 from vllm_patches.spans.fallbacks import FallbackReason
-from vllm_patches.spans.planning import intervals, repair
+from vllm_patches.spans.planning import costs, intervals, repair
 from vllm_patches.spans.planning.intervals import Interval
 from vllm_patches.spans.planning.keys import Document
 from vllm_patches.spans.planning.plan import Plan
 from vllm_patches.spans.planning.policies import GapPolicy, QueryAware, SpanAware
-from vllm_patches.spans.planning.segments import spliced_segments
+from vllm_patches.spans.planning.segments import SplicedSegment, spliced_segments
 from vllm_patches.spans.prompt import markers
 from vllm_patches.spans.scheduler.interfaces import Request
 from vllm_patches.spans.scheduler.lora_versions import LoraVersions
@@ -41,20 +41,18 @@ class Admission:
             return None
         if reason := request.reason_to_run_exactly():
             raise Fallback(reason)
-        spans = [(span.start, span.end) for span in found.spans]
         policy = self.policy if found.gap_length is None else SpanAware(found.gap_length)
-        probe = self._plan_probe(policy, spans, request.num_prompt_tokens)
-        gaps = [] if probe else self._choose_gaps(policy, request, spans)
-        segments = spliced_segments(found.spans, gaps, request.num_prompt_tokens, len(self.anchor))
+        marked, segments, probe = self._choose_segments(policy, request, found.spans)
         if not segments:
             return None
+        spans = [(span.start, span.end) for span in marked]
         lora_version, block_size = self.lora_versions.version(request.lora), self.pool.block_size
         tenant = request.extra_hash_keys + lora_version
         whole_blocks = self.anchor[: len(self.anchor) // block_size * block_size]
         shared = Document(whole_blocks, tenant, block_size) if whole_blocks else None
         documents = {}
         for number in {segment.span for segment in segments}:
-            span = found.spans[number]
+            span = marked[number]
             tokens = [*self.anchor, *span.head, *request.prompt_token_ids[span.start : span.end], *span.tail]
             documents[number] = Document(tokens, tenant, block_size, shared)
         self._check_room(request, max(len(document.tokens) for document in documents.values()))
@@ -66,7 +64,7 @@ class Admission:
             keys = [documents[number].key for number in sorted(documents)]
             tokens_as_bytes = array("i", request.prompt_token_ids).tobytes()
             prompt_key = sha256(ascii((spans, keys, probe)).encode() + tokens_as_bytes).digest()
-        return Plan(
+        plan = Plan(
             request.num_prompt_tokens,
             segments,
             spans,
@@ -76,6 +74,24 @@ class Admission:
             tenant=tenant,
             num_exact_blocks=num_exact_blocks,
         )
+        if not costs.is_affordable(plan):
+            raise Fallback(FallbackReason.SPANS_TOO_SHORT)
+        return plan
+
+    def _choose_segments(
+        self, policy: GapPolicy, request: Request, marked: Sequence[markers.Marked]
+    ) -> tuple[Sequence[markers.Marked], list[SplicedSegment], repair.Probe | None]:
+        """Also returns the spans that the segments refer to. To a probe, a short span is plain text."""
+        length, num_unshared = request.num_prompt_tokens, len(self.anchor) % self.pool.block_size
+        long = [span for span in marked if costs.pays(span, span.end - span.start, num_unshared)]
+        if probe := self._plan_probe(policy, [(span.start, span.end) for span in long], length):
+            return long, spliced_segments(long, [], length, len(self.anchor)), probe
+        gaps = self._choose_gaps(policy, request, [(span.start, span.end) for span in marked])
+        segments = spliced_segments(marked, gaps, length, len(self.anchor))
+        paying = costs.segments_that_pay(segments, marked, num_unshared)
+        if segments and not paying:
+            raise Fallback(FallbackReason.SPANS_TOO_SHORT)
+        return marked, paying, None
 
     def _plan_probe(self, policy: GapPolicy, spans: list[Interval], length: int) -> repair.Probe | None:
         probe = repair.plan_probe(spans, length, policy.effort) if isinstance(policy, QueryAware) else None

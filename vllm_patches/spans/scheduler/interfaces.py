@@ -52,6 +52,8 @@ class Request(Protocol):
 
     def rehash_from(self, block_index: int, hasher: ApproximateHasher) -> None: ...
 
+    def block_hash(self, block_index: int) -> bytes: ...
+
     def block_ids(self) -> Blocks: ...
 
     def publish_blocks(self, num_tokens: int) -> None:
@@ -65,6 +67,9 @@ class Request(Protocol):
 
 class StepLimits(Protocol):
     """vLLM's limits for the step that it is scheduling."""
+
+    @property
+    def num_running(self) -> int: ...
 
     @property
     def num_free_rows(self) -> int:

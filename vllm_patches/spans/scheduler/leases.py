@@ -1,17 +1,32 @@
-"""Which sources a request keeps from being evicted."""
+"""Which blocks a request keeps from being evicted: those of its sources, and of its cached runs."""
 
+from vllm_patches.spans.planning.plan import Plan
 from vllm_patches.spans.planning.segments import SplicedSegment
+from vllm_patches.spans.scheduler.cached_runs import CachedRuns
 from vllm_patches.spans.scheduler.request_state import RequestState
 from vllm_patches.spans.store.pool import Pool
-from vllm_patches.spans.store.sources import Sources
+from vllm_patches.spans.store.sources import Source, Sources
 
 
-def lease_ahead(state: RequestState, position: int, sources: Sources, pool: Pool) -> None:
-    """Lease the next source, and the ones after it as long as the rest of the prompt would still fit."""
-    plan, size = state.plan, pool.block_size
-    num_held = -(-position // size) if state.request.is_running else 0
-    own = {one for source in state.leases.values() for one in source.with_anchor()}
-    num_needed = pool.num_groups * (-(-plan.num_prompt_tokens // size) - num_held)
+def take_cached_runs(state: RequestState, prefix_hit: int, pool: Pool) -> None:
+    """For a request that is about to start. It takes no more than leaves room for all its sources."""
+    spare = pool.num_usable_blocks - _num_blocks_with_all_sources(state.plan, pool)
+    found = CachedRuns(state.request, state.plan, prefix_hit, pool, spare)
+    if found.segments:
+        state.cached_runs, state.plan = found, state.plan.with_cached(found.segments)
+
+
+def lease_ahead(state: RequestState, position: int, sources: Sources, pool: Pool, headroom: int) -> None:
+    """Lease the next source, and the ones after it as long as they leave `headroom` blocks free.
+
+    A request that is about to start leases them all, and so waits until they all fit. But if that takes more
+    than half the pool, the engine would have to drain first, so such a request goes source by source.
+    """
+    plan, is_running = state.plan, state.request.is_running
+    takes_all = not is_running and 2 * _num_blocks_with_all_sources(plan, pool) <= pool.num_usable_blocks
+    own = leased_by(state)
+    # A running request has had its prompt's blocks since it started.
+    num_needed = headroom + (0 if is_running else _num_prompt_blocks(plan, pool))
     num_needed += sum(source.num_missing_blocks for source in own)
     first = next(reversed(state.leases)) + 1 if state.leases else plan.next_segment(position)
     for index in range(first, len(plan.segments)):
@@ -20,16 +35,44 @@ def lease_ahead(state: RequestState, position: int, sources: Sources, pool: Pool
             continue
         source = sources.lease(plan.documents[segment.span])
         num_needed += sum(one.num_missing_blocks for one in source.with_anchor() if one not in own)
-        if state.leases and num_needed > pool.num_free_blocks:
+        if state.leases and not takes_all and num_needed > pool.num_free_blocks:
             sources.release(source)
             return
-        own.update(source.with_anchor())
+        own.update(dict.fromkeys(source.with_anchor()))
         state.leases[index] = source
 
 
-def release(state: RequestState, sources: Sources, up_to: int | None = None) -> None:
-    """Release the sources of the segments that end at or before a position, or of all segments."""
+def leased_by(state: RequestState) -> dict[Source, None]:
+    """An ordered set, with the sources of anchors."""
+    return dict.fromkeys(one for source in state.leases.values() for one in source.with_anchor())
+
+
+def release_passed(state: RequestState, sources: Sources, position: int) -> None:
+    """Release what only the segments that end at or before `position` needed."""
     for index in list(state.leases):
-        if up_to is not None and state.plan.segments[index].end > up_to:
-            return
+        if state.plan.segments[index].end > position:
+            break
         sources.release(state.leases.pop(index))
+    if state.cached_runs and state.cached_runs.segments[-1].end <= position:
+        state.cached_runs.discard()
+        state.cached_runs = None
+
+
+def release(state: RequestState, sources: Sources) -> None:
+    """Release everything. The request will look for cached runs again if it starts again."""
+    for index in list(state.leases):
+        sources.release(state.leases.pop(index))
+    if state.cached_runs:
+        state.cached_runs.release()
+        state.cached_runs = None
+    if state.plan.cached:
+        state.plan = state.plan.with_cached([])
+
+
+def _num_prompt_blocks(plan: Plan, pool: Pool) -> int:
+    return pool.num_groups * -(-plan.num_prompt_tokens // pool.block_size)
+
+
+def _num_blocks_with_all_sources(plan: Plan, pool: Pool) -> int:
+    hashes = set().union(*(document.hashes for document in plan.documents.values()))
+    return _num_prompt_blocks(plan, pool) + pool.num_groups * len(hashes)

@@ -32,7 +32,7 @@ class Allocation(NamedTuple):
     """What to ask of vLLM for a proposal.
 
     num_new_tokens: slots past vLLM's count of computed tokens, for spliced tokens as well as computed ones.
-    reserved_blocks: must be left free, for sources.
+    reserved_blocks: must be left free, for sources and for the other requests' next tokens.
     may_start_without_full_room: the request may start although its generated tokens do not fit yet.
     """
 
@@ -86,8 +86,11 @@ class Planner:
             return num_offered_tokens
         if state.phase is Phase.AWAITING_SCORES or (state.plan.probe and self.probes.is_duplicate(state)):
             return 0
+        position = progress.position(state.plan)
+        if state.phase is Phase.WAITING and not state.plan.probe:
+            leases.take_cached_runs(state, position, self._pool)
         if state.phase is not Phase.REPAIRING:
-            leases.lease_ahead(state, progress.position(state.plan), self.sources, self._pool)
+            leases.lease_ahead(state, position, self.sources, self._pool, self._headroom(state))
         budget = self._budget(state, progress, num_offered_tokens)
         proposal = propose(state.plan, progress, budget, state.leases)
         self.pending.proposals[state.request.request_id] = proposal
@@ -104,14 +107,16 @@ class Planner:
         if proposal is None:
             return None
         state = self.states[request_id]
-        sources = {self.sources.leased[key] for key in proposal.source_ends}
-        is_starting = bool(state.leases) and not state.request.is_running
+        reserved_blocks = sum(source.num_missing_blocks for source in leases.leased_by(state))
+        end, is_starting = proposal.walk.end, state.plan.is_approximate and not state.request.is_running
         if is_starting:
-            # Started without room for its next source, it would only be preempted again.
-            sources.update(next(iter(state.leases.values())).with_anchor())
+            # It takes all its room at once. If it came for its prompt's blocks only when its sources were
+            # computed, other requests would have been admitted into that room, and be preempted for it.
+            end = max(end, state.plan.num_prompt_tokens)
+            reserved_blocks += self._headroom(state)
         return Allocation(
-            max(proposal.walk.end - self.pending.progress[request_id].num_computed_tokens, 1),
-            sum(source.num_missing_blocks for source in sources),
+            max(end - self.pending.progress[request_id].num_computed_tokens, 1),
+            reserved_blocks,
             is_starting and state.request.num_tokens > state.plan.num_prompt_tokens,
         )
 
@@ -126,8 +131,8 @@ class Planner:
             elif state.phase is not Phase.REPAIRING:
                 state.on(Event.BLOCKS_ALLOCATED)
             state.request.publish_blocks(num_final_tokens(state.plan, proposal))
-            for key in proposal.source_ends:
-                self.sources.allocate(self.sources.leased[key])
+            for source in leases.leased_by(state):
+                self.sources.allocate(source)
             pending.allocated.add(request_id)
             pending.busy_sources.update(proposal.source_ends)
             pending.num_extra_rows += proposal.num_extra_rows
@@ -135,6 +140,9 @@ class Planner:
     def started(self, state: RequestState, prefix_hit: int) -> None:
         """vLLM has moved the request from waiting to running in this step."""
         self._stats.record_start(state, prefix_hit)
+        # The copies that were hit will be evicted long before their sources, which must still be there then.
+        for span in dict.fromkeys(one.span for one in state.plan.spliced if one.end <= prefix_hit):
+            self.sources.touch(state.plan.documents[span])
         if state.phase is Phase.WAITING and state.request.request_id not in self.pending.proposals:
             state.on(Event.SEGMENTS_PASSED)
 
@@ -177,6 +185,10 @@ class Planner:
         self.probes.abandoned(state)
         self._stats.forget(state.request.request_id)
         del self.states[state.request.request_id]
+
+    def _headroom(self, state: RequestState) -> int:
+        """A block for each other running request, which may need one for its next token."""
+        return self._pool.num_groups * (self._limits.num_running - state.request.is_running)
 
     def _budget(self, state: RequestState, progress: Progress, num_offered_tokens: int) -> Budget:
         pending, num_tokens = self.pending, num_offered_tokens

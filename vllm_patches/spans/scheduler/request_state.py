@@ -7,6 +7,7 @@ import numpy as np
 from vllm_patches.spans.planning.keys import ApproximateHasher
 from vllm_patches.spans.planning.plan import Plan
 from vllm_patches.spans.planning.progress import Event, Phase
+from vllm_patches.spans.scheduler.cached_runs import CachedRuns
 from vllm_patches.spans.scheduler.interfaces import Request
 from vllm_patches.spans.store.sources import Source
 
@@ -15,6 +16,7 @@ from vllm_patches.spans.store.sources import Source
 class RequestState:
     """
     leases: the sources of the next few spliced segments, in order, by the segment's index.
+    cached_runs: holds the blocks of the plan's cached segments.
     num_probed_tokens, probe_attempt, scores: how far the probe is, its number (0 if none is under
         way), and its scores so far.
     """
@@ -23,6 +25,7 @@ class RequestState:
     plan: Plan
     phase: Phase = Phase.WAITING
     leases: dict[int, Source] = field(default_factory=dict)
+    cached_runs: CachedRuns | None = None
     num_probed_tokens: int = 0
     probe_attempt: int = 0
     scores: np.ndarray | None = None

@@ -60,6 +60,9 @@ class SpanCacheStats:
             return
         in_spans = count_tokens(clip(plan.spans, prefix_hit, plan.num_prompt_tokens))
         in_gaps = in_spans - count_tokens(plan.spliced_after(prefix_hit))
+        if cached := plan.cached:
+            in_gaps -= sum(count_tokens(clip(cached, *span)) for span in plan.spans)
+            request.count_cached_tokens(spliced=count_tokens(cached))
         in_holes = count_tokens(plan.holes)
         self.counts["recomputed_tokens"] += in_gaps + in_holes
         if in_holes:

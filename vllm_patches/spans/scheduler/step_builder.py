@@ -3,7 +3,7 @@
 from vllm_patches.spans.planning.plan import Plan
 from vllm_patches.spans.planning.progress import Event, Phase
 from vllm_patches.spans.planning.proposal import Proposal
-from vllm_patches.spans.planning.segments import SplicedSegment
+from vllm_patches.spans.planning.segments import CachedSegment, SplicedSegment
 from vllm_patches.spans.planning.step import Copy, Question, Row, Step
 from vllm_patches.spans.scheduler import leases
 from vllm_patches.spans.scheduler.request_state import RequestState
@@ -44,7 +44,7 @@ class StepBuilder:
                 state.on(Event.PROMPT_PROBED)
         if proposal.is_last:
             state.on(Event.SEGMENTS_PASSED)
-        leases.release(state, self._sources, up_to=walk.end)
+        leases.release_passed(state, self._sources, walk.end)
         # vLLM is about to add the scheduled tokens to its count, which must then be where the walk ended.
         # A step that computes 0-55 and 123-155 and copies 55-123 schedules 87 tokens and ends at 155, so
         # the count is set to 68. If it also computes 100 tokens of a source, the count is set to -32.
@@ -61,6 +61,8 @@ class StepBuilder:
                 tables = tuple([0] * source.first_block + ids for ids in block_ids(source.tables))
                 copies.append(Copy(start, segment.end, offset, tables))
                 self._stats.record_copy(state, SplicedSegment(start, segment.end, segment.span, offset))
+            elif isinstance(segment, CachedSegment) and state.cached_runs:
+                copies.append(state.cached_runs.copy(segment))
         return copies
 
 

@@ -8,6 +8,8 @@ from vllm_patches.spans.planning.keys import Document
 
 class Block(Protocol):
     block_id: int
+    ref_cnt: int
+    block_hash: bytes | None
 
 
 # A list of blocks for each KV cache group, all of one length.
@@ -28,14 +30,20 @@ class Pool(Protocol):
     @property
     def num_free_blocks(self) -> int: ...
 
-    def take_cached(self, hashes: Sequence[bytes]) -> BlockTables:
-        """The blocks of these hashes, up to the first that is missing. They stay until they are freed."""
+    def take_cached(self, hashes: Sequence[bytes], only_unused: bool = False) -> BlockTables:
+        """The blocks of these hashes, up to the first that is missing. They stay until they are freed.
+
+        With `only_unused`, a block that somebody holds counts as missing.
+        """
 
     def extend(self, tables: BlockTables, length: int) -> None:
         """Add new blocks until each table has this length."""
 
     def publish(self, document: Document, tables: BlockTables, first: int, end: int) -> None:
         """Give the blocks numbered [first, end) the document's hashes, so that others can find them."""
+
+    def unpublish(self, tables: BlockTables) -> None:
+        """Take the blocks' hashes away, so that they are the first to be used again once they are free."""
 
     def free(self, tables: BlockTables) -> None:
         """Published blocks keep their contents until vLLM evicts them."""

@@ -43,6 +43,10 @@ def block_ids(tables: BlockTables) -> Blocks:
     return tuple([block.block_id for block in table] for table in tables)
 
 
+def _first_own_block(document: Document) -> int:
+    return len(document.shared.hashes) if document.shared else 0
+
+
 class Sources:
     """A source's blocks are published when the step that computes them is committed, not when it has run.
 
@@ -56,7 +60,7 @@ class Sources:
     def lease(self, document: Document) -> Source:
         source = self.leased.get(document.key)
         if source is None:
-            first = len(document.shared.hashes) if document.shared else 0
+            first = _first_own_block(document)
             tables = self._pool.take_cached(document.hashes[first:])
             num_computed_tokens = min((first + len(tables[0])) * self._pool.block_size, len(document.tokens))
             source = self.leased[document.key] = Source(document, first, tables, num_computed_tokens)
@@ -71,6 +75,10 @@ class Sources:
             del self.leased[source.document.key]
             self._pool.free(source.tables)
             self._release_anchor(source)
+
+    def touch(self, document: Document) -> None:
+        """Make what is stored of the document the last to be evicted."""
+        self._pool.free(self._pool.take_cached(document.hashes[_first_own_block(document) :]))
 
     def allocate(self, source: Source) -> None:
         self._pool.extend(source.tables, len(source.document.hashes) - source.first_block)

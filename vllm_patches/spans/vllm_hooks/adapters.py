@@ -92,6 +92,9 @@ class RequestAdapter:
         self._request._block_hasher = hasher
         self._request.update_block_hashes()
 
+    def block_hash(self, block_index: int) -> bytes:
+        return self._request.block_hashes[block_index]
+
     def block_ids(self) -> Blocks:
         return self._manager.get_block_ids(self.request_id)
 
@@ -128,12 +131,12 @@ class PoolAdapter:
     def num_free_blocks(self) -> int:
         return self._pool.get_num_free_blocks()
 
-    def take_cached(self, hashes: Sequence[bytes]) -> BlockTables:
+    def take_cached(self, hashes: Sequence[bytes], only_unused: bool = False) -> BlockTables:
         groups = list(range(self.num_groups))
         found = []
         for block_hash in hashes:
             in_each_group = self._pool.get_cached_block(block_hash, groups)
-            if in_each_group is None:
+            if in_each_group is None or (only_unused and any(block.ref_cnt for block in in_each_group)):
                 break
             found.append(in_each_group)
         tables = [[in_each_group[group] for in_each_group in found] for group in groups]
@@ -156,6 +159,9 @@ class PoolAdapter:
         for group, table in enumerate(tables):
             self._pool.cache_full_blocks(request, table, first, end, self.block_size, group)
 
+    def unpublish(self, tables: BlockTables) -> None:
+        self._pool.evict_blocks({block.block_id for table in tables for block in table})
+
     def free(self, tables: BlockTables) -> None:
         scheduler = self._scheduler
         blocks = [block for in_each_group in zip(*tables, strict=True) for block in in_each_group]
@@ -170,6 +176,10 @@ class PoolAdapter:
 class LimitsAdapter:
     def __init__(self, scheduler: vllm.Scheduler) -> None:
         self._scheduler = scheduler
+
+    @property
+    def num_running(self) -> int:
+        return len(self._scheduler.running)
 
     @property
     def num_free_rows(self) -> int:

@@ -24,6 +24,7 @@ from vllm_patches.spans.scheduler.planner import Planner
 from vllm_patches.spans.vllm_hooks import (
     arguments,
     audit,
+    block_pool,
     connector,
     effect,
     interfaces,
@@ -92,11 +93,13 @@ def attach(
     cache.planner = Planner(cache.states, pool, LimitsAdapter(scheduler), cache.stats, max_context_tokens)
     cache.has_connector = scheduler.connector is not None
     vars(scheduler.kv_cache_manager)["span_cache"] = cache
+    block_pool.attach(scheduler.kv_cache_manager.block_pool)
     return cache
 
 
 def _attach_unready(scheduler: interfaces.Scheduler, executor: object = None) -> SpanCache:
-    objects = [executor, scheduler, getattr(scheduler, "kv_cache_manager", None)]
+    manager = getattr(scheduler, "kv_cache_manager", None)
+    objects = [executor, scheduler, manager, getattr(manager, "block_pool", None)]
     cache = SpanCache(scheduler, WrapperWatch(effect.PATCH_NAME, targets.ENGINE, objects))
     vars(scheduler)["span_cache"] = cache
     if getattr(scheduler, "connector", None) is not None:

@@ -97,10 +97,25 @@ class Request(Protocol):
     def update_block_hashes(self) -> None: ...
 
 
+@describes("vllm.v1.core.kv_cache_utils:KVCacheBlock")
+class FreeBlock(Protocol):
+    block_id: int
+    ref_cnt: int
+    block_hash: bytes | None
+    next_free_block: "FreeBlock"
+
+
+@describes("vllm.v1.core.kv_cache_utils:FreeKVCacheBlockQueue")
+class FreeBlockQueue(Protocol):
+    fake_free_list_head: FreeBlock
+
+
 @describes("vllm.v1.core.block_pool:BlockPool")
 class BlockPool(Protocol):
     hash_block_size: int
+    free_block_queue: FreeBlockQueue
 
+    def evict_blocks(self, block_ids: set[int], /) -> None: ...
     def get_usage(self) -> float: ...
     def get_num_free_blocks(self) -> int: ...
     def get_cached_block(self, block_hash: bytes, groups: list[int], /) -> list[Block] | None: ...

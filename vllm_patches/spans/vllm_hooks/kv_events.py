@@ -7,11 +7,12 @@ that the engine cannot give.
 from collections.abc import Callable
 from typing import Any
 
-from vllm_patches.spans.planning.keys import HASH_SUFFIX
+from vllm_patches.spans.planning.keys import COPY_SUFFIX, HASH_SUFFIX
 
 # The fields of an event that have an entry for each block.
 _PER_BLOCK = ("block_hashes", "extra_keys", "lookahead_token_ids")
-_SUFFIX_AS_NUMBER = int.from_bytes(HASH_SUFFIX, "big")
+_SUFFIXES = (HASH_SUFFIX, COPY_SUFFIX)
+_SUFFIXES_AS_NUMBERS = {int.from_bytes(suffix, "big") for suffix in _SUFFIXES}
 
 
 def take_events(original: Callable[..., list[Any]], self: object) -> list[Any]:
@@ -36,5 +37,7 @@ def _drop_our_blocks(event: Any) -> bool:
 
 def _is_ours(block_hash: bytes | int) -> bool:
     return (
-        block_hash.endswith(HASH_SUFFIX) if isinstance(block_hash, bytes) else block_hash == _SUFFIX_AS_NUMBER
+        block_hash.endswith(_SUFFIXES)
+        if isinstance(block_hash, bytes)
+        else block_hash in _SUFFIXES_AS_NUMBERS
     )

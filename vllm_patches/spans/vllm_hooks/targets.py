@@ -14,12 +14,14 @@ _CORE = "vllm.v1.engine.core"
 _EXECUTOR = "vllm.v1.executor.abstract"
 _SCHEDULER = "vllm.v1.core.sched.scheduler"
 _KV_CACHE_MANAGER = "vllm.v1.core.kv_cache_manager"
+_BLOCK_POOL = "vllm.v1.core.block_pool"
 _MODEL_RUNNER = "vllm.v1.worker.gpu.model_runner"
 
 _arguments, _inputs, _front_end = (f"{__package__}.{name}" for name in ("arguments", "inputs", "front_end"))
 _rendering, _endpoints = f"{__package__}.rendering", f"{__package__}.endpoints"
 _start, _scheduler = f"{__package__}.engine_start", f"{__package__}.scheduler"
 _connector, _worker = f"{__package__}.connector", f"{__package__}.worker"
+_block_pool = f"{__package__}.block_pool"
 _metrics, _lora = f"{__package__}.metrics", f"{__package__}.lora"
 
 
@@ -187,6 +189,12 @@ ENGINE = (
         "KVCacheManager.cache_blocks",
         wrap=f"{_scheduler}:cache_blocks",
         params=["request", "num_computed_tokens"],
+    ),
+    Target(
+        _BLOCK_POOL, "BlockPool.free_blocks", wrap=f"{_block_pool}:free_blocks", params=["ordered_blocks"]
+    ),
+    Target(
+        _BLOCK_POOL, "BlockPool.get_new_blocks", wrap=f"{_block_pool}:get_new_blocks", params=["num_blocks"]
     ),
 )
 

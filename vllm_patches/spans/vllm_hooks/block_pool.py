@@ -1,0 +1,44 @@
+"""Wrappers around vLLM's block pool, which make it evict copies first. See `store/eviction.py`."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from vllm_patches.spans.store.eviction import UnusedCopies
+from vllm_patches.spans.store.pool import Block
+from vllm_patches.spans.vllm_hooks.interfaces import BlockPool
+
+Original = Callable[..., Any]
+
+
+def attach(pool: BlockPool) -> None:
+    vars(pool)["span_copies"] = UnusedCopies()
+
+
+def free_blocks(
+    original: Original, self: BlockPool, ordered_blocks: Iterable[Block], *args: Any, **kwargs: Any
+) -> None:
+    blocks = list(ordered_blocks)
+    original(self, blocks, *args, **kwargs)
+    if (copies := getattr(self, "span_copies", None)) is not None:
+        copies.add(blocks)
+
+
+def get_new_blocks(original: Original, self: BlockPool, num_blocks: int, *args: Any, **kwargs: Any) -> Any:
+    copies = getattr(self, "span_copies", None)
+    if copies and (emptied := copies.pop_oldest(num_blocks - _count_empty(self, num_blocks))):
+        # Freed without a hash, a block goes to the front of the queue.
+        self.touch(emptied)
+        self.evict_blocks({block.block_id for block in emptied})
+        self.free_blocks(emptied)
+    return original(self, num_blocks, *args, **kwargs)
+
+
+def _count_empty(pool: BlockPool, at_most: int) -> int:
+    """How many of the blocks that vLLM would take next hold nothing."""
+    block = pool.free_block_queue.fake_free_list_head
+    at_most = min(at_most, pool.get_num_free_blocks())
+    for count in range(at_most):
+        block = block.next_free_block
+        if block.block_hash is not None:
+            return count
+    return at_most
