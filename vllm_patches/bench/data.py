@@ -1,23 +1,21 @@
 """Questions and their documents: built in, or from SQuAD JSON or JSON Lines."""
 
-import json
 import math
 import random
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from vllm_patches import records
 from vllm_patches.bench import samples
+from vllm_patches.records import first_key, is_text, keys_found, required_key
 
 ANSWER_TOKENS = 24
 
 # Ours, then the names that retrieval data sets and RAGAS use. The first that a record has is read.
 # "answer" is last, because beside a ground truth it holds what a model said.
 _QUESTION_KEYS = ("question", "user_input", "query")
-_DOCUMENT_KEYS = ("documents", "contexts", "ctxs", "retrieved_contexts", "reference_contexts")
-_DOCUMENT_TEXT_KEYS = ("text", "page_content")
 _ANSWER_KEYS = ("answers", "reference", "ground_truths", "ground_truth", "answer")
 
 
@@ -57,51 +55,22 @@ def load(path: Path | None, documents: int, limit: int, seed: int = 0) -> list[E
         found = _with_others(found, documents, seed)
     else:
         try:
-            found = _parse(_read(path), documents, seed)
-        except BenchError as error:
+            found = _parse(records.read_text(path), documents, seed)
+        except (BenchError, records.Unreadable) as error:
             raise BenchError(f"{path}: {error}") from None
     return found if len(found) <= limit else random.Random(seed).sample(found, limit)
 
 
-def _read(path: Path) -> str:
-    try:
-        raw = path.read_bytes()
-        return raw.decode(json.detect_encoding(raw))
-    except OSError as error:
-        raise BenchError(error.strerror) from None
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise BenchError(f"line {line} is not UTF-8; save the file as UTF-8") from None
-
-
 def _parse(text: str, documents: int, seed: int) -> list[Example]:
-    # Not splitlines(): JSON strings may hold U+2028 and the like.
-    lines = [(number, line) for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1) if line.strip()]
-    try:
-        whole = json.loads(text)
-    except json.JSONDecodeError as error:
-        if re.match(r'\s*(\[|\{\s*[\r\n]|\{\s*"(data|version)")', text):
-            raise BenchError(f"line {error.lineno} is not valid JSON: {error.msg}") from None
-        whole = None
-    if isinstance(whole, dict) and "data" in whole and not _first_key(whole, _QUESTION_KEYS):
+    parsed = records.parse(text)
+    whole = parsed[0][1] if len(parsed) == 1 else None
+    if isinstance(whole, dict) and "data" in whole and not first_key(whole, _QUESTION_KEYS):
         found = _with_others(list(_squad(whole)), documents, seed)
-    elif isinstance(whole, list):
-        found = [_example(record, f"item {number}") for number, record in enumerate(whole, 1)]
-    elif whole is not None:
-        found = [_example(whole, f"line {lines[0][0]}")]
     else:
-        found = [_example(_decode(line, number), f"line {number}") for number, line in lines]
+        found = [_example(record, where) for where, record in parsed]
     if not found:
         raise BenchError("it has no questions")
     return found
-
-
-def _decode(line: str, number: int) -> Any:
-    try:
-        # Files that were joined end to end keep a byte-order mark each.
-        return json.loads(line.lstrip("\ufeff"))
-    except json.JSONDecodeError as error:
-        raise BenchError(f"line {number} is not valid JSON: {error.msg}") from None
 
 
 def _squad(whole: dict[str, Any]) -> Iterator[Example]:
@@ -112,11 +81,11 @@ def _squad(whole: dict[str, Any]) -> Iterator[Example]:
             for number, paragraph in enumerate(article["paragraphs"]):
                 where, current = f"data[{article_number}].paragraphs[{number}]", paragraph
                 for asked in paragraph["qas"]:
-                    if not _is_text(paragraph["context"]):
+                    if not is_text(paragraph["context"]):
                         raise BenchError(f'{where}: "context" must be text')
                     yield _example({**asked, "documents": [paragraph["context"]]}, where)
     except KeyError as error:
-        raise BenchError(f"{where} lacks SQuAD's key {error}; {_keys_found(current)}") from None
+        raise BenchError(f"{where} lacks SQuAD's key {error}; {keys_found(current)}") from None
     except (TypeError, AttributeError):
         raise BenchError(f"{where} is not laid out as in SQuAD") from None
 
@@ -124,37 +93,22 @@ def _squad(whole: dict[str, Any]) -> Iterator[Example]:
 def _example(record: Any, where: str) -> Example:
     if not isinstance(record, dict):
         raise BenchError(f'{where} must be an object with "question" and "documents"')
-    question_key = _required_key(record, _QUESTION_KEYS, where)
-    if not _is_text(record[question_key]):
+    question_key = required_key(record, _QUESTION_KEYS, where)
+    if not is_text(record[question_key]):
         raise BenchError(f'{where}: "{question_key}" must be text')
-    documents = _documents(record, _required_key(record, _DOCUMENT_KEYS, where), where)
-    answer_key = _first_key(record, _ANSWER_KEYS)
+    documents = _documents(record, required_key(record, records.DOCUMENTS_KEYS, where), where)
+    answer_key = first_key(record, _ANSWER_KEYS)
     answers = _answers(record[answer_key], f'{where}: "{answer_key}"') if answer_key else ()
     return Example(record[question_key].strip(), documents, answers)
-
-
-def _first_key(record: dict[str, Any], keys: Sequence[str]) -> str | None:
-    return next((key for key in keys if record.get(key) is not None), None)
-
-
-def _required_key(record: dict[str, Any], keys: Sequence[str], where: str) -> str:
-    if key := _first_key(record, keys):
-        return key
-    usual, *others = map(json.dumps, keys)
-    raise BenchError(f"{where}: {usual} (or {', '.join(others)}) is missing or null; {_keys_found(record)}")
-
-
-def _keys_found(record: dict[str, Any]) -> str:
-    return f"the keys found are {', '.join(map(json.dumps, record))}" if record else "it has no keys"
 
 
 def _documents(record: dict[str, Any], key: str, where: str) -> tuple[str, ...]:
     texts = []
     for document in record[key] if isinstance(record[key], list) else ():
         if isinstance(document, dict):
-            document = document[_required_key(document, _DOCUMENT_TEXT_KEYS, f'{where}, in "{key}"')]
+            document = document[required_key(document, records.TEXT_KEYS, f'{where}, in "{key}"')]
         texts.append(document)
-    if not (texts and all(map(_is_text, texts))):
+    if not (texts and all(map(is_text, texts))):
         raise BenchError(f'{where}: "{key}" must be a list of texts or of objects with "text", none empty')
     return tuple(text.strip() for text in texts)
 
@@ -172,10 +126,6 @@ def _answers(given: Any, what: str) -> tuple[str, ...]:
         raise BenchError(f"{what} must be a text, a number, or a list of them")
     text = given.strip() if isinstance(given, str) else str(given).removesuffix(".0")
     return (text,) if text else ()
-
-
-def _is_text(value: Any) -> bool:
-    return isinstance(value, str) and bool(value.strip()) and not re.search(r"[\ud800-\udfff]", value)
 
 
 def _with_others(examples: Sequence[Example], count: int, seed: int) -> list[Example]:

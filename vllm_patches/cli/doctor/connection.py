@@ -56,6 +56,10 @@ class Connection:
     def post_json(self, path: str, body: Mapping[str, object], headers: Mapping[str, str]) -> Any:
         return self._parse(path, self._send(path, json.dumps(body).encode(), headers, POST_TIMEOUT_SECONDS))
 
+    def send_json(self, method: str, path: str, headers: Mapping[str, str] | None = None) -> Any:
+        """A call without a body that the engine answers, and so may have to wait for."""
+        return self._parse(path, self._send(path, None, headers or {}, POST_TIMEOUT_SECONDS, method))
+
     def quote(self, said: object) -> str:
         """Something that the server said, fit to print: one short line, with no credentials."""
         text = str(said)
@@ -66,8 +70,15 @@ class Connection:
         text = " ".join("".join(c if c.isprintable() else " " for c in text[:2000]).split())
         return text if len(text) <= 240 else f"{text[:240]}..."
 
-    def _send(self, path: str, body: bytes | None, headers: Mapping[str, str], timeout: float) -> str:
-        request = urllib.request.Request(self.url + path, body, {**self._headers, **headers})
+    def _send(
+        self,
+        path: str,
+        body: bytes | None,
+        headers: Mapping[str, str],
+        timeout: float,
+        method: str | None = None,
+    ) -> str:
+        request = urllib.request.Request(self.url + path, body, {**self._headers, **headers}, method=method)
         try:
             with self._opener.open(request, timeout=timeout) as response:
                 return response.read(_LARGEST_BODY).decode(errors="replace")
@@ -90,7 +101,7 @@ class Connection:
             target = "another address"
             with contextlib.suppress(ValueError):
                 target = _without_credentials(_split(urljoin(self.url + path, error.headers["Location"])))
-            cause = f"{path} redirects to {self.quote(target)}, and doctor follows no redirect."
+            cause = f"{path} redirects to {self.quote(target)}, and no redirect is followed."
             return Problem(cause, "If that is your server, give it as --url.", status)
         if status in (401, 403):
             sent = "Authorization" in self._headers

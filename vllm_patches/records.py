@@ -1,0 +1,68 @@
+"""Reading users' text, JSON and JSON Lines files, for `bench` and `spans add`."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+# Ours, then the names that retrieval data sets, RAGAS and LangChain use. The first that a record has is read.
+DOCUMENTS_KEYS = ("documents", "contexts", "ctxs", "retrieved_contexts", "reference_contexts")
+TEXT_KEYS = ("text", "page_content")
+
+
+class Unreadable(Exception):
+    """Says where in the file the trouble is. The caller adds the file's name."""
+
+
+def read_text(path: Path) -> str:
+    try:
+        raw = path.read_bytes()
+        return raw.decode(json.detect_encoding(raw))
+    except OSError as error:
+        raise Unreadable(error.strerror) from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise Unreadable(f"line {line} is not UTF-8; save the file as UTF-8") from None
+
+
+def parse(text: str) -> list[tuple[str, Any]]:
+    """The records of JSON Lines or of a JSON list, or else the one JSON value. Each comes after its place."""
+    # Not splitlines(): JSON strings may hold U+2028 and the like.
+    lines = [(number, line) for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1) if line.strip()]
+    try:
+        whole = json.loads(text)
+    except json.JSONDecodeError as error:
+        if re.match(r'\s*(\[|\{\s*[\r\n]|\{\s*"(data|version)")', text):
+            raise Unreadable(f"line {error.lineno} is not valid JSON: {error.msg}") from None
+        return [(f"line {number}", _decode(line, number)) for number, line in lines]
+    if isinstance(whole, list):
+        return [(f"item {number}", record) for number, record in enumerate(whole, 1)]
+    return [(f"line {lines[0][0]}", whole)]
+
+
+def _decode(line: str, number: int) -> Any:
+    try:
+        # Files that were joined end to end keep a byte-order mark each.
+        return json.loads(line.lstrip("\ufeff"))
+    except json.JSONDecodeError as error:
+        raise Unreadable(f"line {number} is not valid JSON: {error.msg}") from None
+
+
+def first_key(record: dict[str, Any], keys: Sequence[str]) -> str | None:
+    return next((key for key in keys if record.get(key) is not None), None)
+
+
+def required_key(record: dict[str, Any], keys: Sequence[str], where: str) -> str:
+    if key := first_key(record, keys):
+        return key
+    usual, *others = map(json.dumps, keys)
+    raise Unreadable(f"{where}: {usual} (or {', '.join(others)}) is missing or null; {keys_found(record)}")
+
+
+def keys_found(record: dict[str, Any]) -> str:
+    return f"the keys found are {', '.join(map(json.dumps, record))}" if record else "it has no keys"
+
+
+def is_text(value: object) -> bool:
+    return isinstance(value, str) and bool(value.strip()) and not re.search(r"[\ud800-\udfff]", value)
