@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from vllm_patches.spans.prompt.fences import Place
 from vllm_patches.spans.prompt.markers import MAX_SPANS, Marked
+from vllm_patches.spans.prompt.media import find_again
 from vllm_patches.spans.prompt.tokenizer import (
     CHARACTERS_PER_TOKEN,
     Tokenizer,
@@ -44,6 +45,26 @@ def by_place(
         high = bisect.bisect_left(offsets, end, key=lambda offset: offset[0]) + shift
         spans += _matching_run(prompt, max(low, spans[-1].end if spans else 0), high, document)
     return spans[:MAX_SPANS]
+
+
+def beside_media(
+    tokenizer: TokenizerWithOffsets, prompt: list[int], text: str, places: Sequence[Place]
+) -> list[Marked]:
+    """As `by_place`, for a prompt with images or videos that `text` was rendered without."""
+    tokens = tokenizer.encode(text, add_special_tokens=False)
+    in_text = by_place(tokenizer, tokens, text, places)
+    # Beside an image, a document's first and last tokens may not be those that it has beside text.
+    edges = [min(_EDGE // 2, (span.end - span.start - 1) // 2) for span in in_text]
+    middles = [(span.start + edge, span.end - edge) for span, edge in zip(in_text, edges, strict=True)]
+    spans: list[Marked] = []
+    for span, edge, found in zip(in_text, edges, find_again(tokens, middles, prompt), strict=True):
+        if found is not None:
+            document = [*span.head, *tokens[span.start : span.end], *span.tail]
+            low = found - edge - len(span.head)
+            spans += _matching_run(
+                prompt, max(low, spans[-1].end if spans else 0), low + len(document), document
+            )
+    return spans
 
 
 def by_order(

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from vllm_patches.spans.prompt import chat, ignored, markers, truncation
+from vllm_patches.spans.prompt import chat, ignored, markers, media, truncation
 from vllm_patches.spans.prompt.markers import Markers
 from vllm_patches.spans.vllm_hooks import front_end, rendering
 
@@ -50,10 +50,14 @@ def markers_of(prompt: dict[str, Any], extra_args: Mapping[str, object]) -> Mark
 def _combine(prompt: dict[str, Any], keys: Mapping[str, object]) -> Markers:
     if markers.is_turned_off(keys):
         return Markers()
+    sent = None
     if truncated := prompt.get(rendering.TRUNCATION):
         by_index = truncation.read_markers(keys, truncated)
     else:
-        by_index = markers.read(keys, rendering.num_tokens(prompt))
+        sent = prompt.get(rendering.SENT_TOKENS)
+        by_index = markers.read(keys, len(sent) if sent else rendering.num_tokens(prompt))
+    if rendering.SENT_TOKENS in prompt:
+        by_index = media.follow_indices(by_index, sent, prompt.get("prompt_token_ids", ()))
     from_chat: rendering.ChatMarkers | None = prompt.get(rendering.CHAT_MARKERS)
     if from_chat is None:
         return by_index
@@ -74,6 +78,8 @@ def _as_rendered(input_processor: Any, sent: Any, tokenization_kwargs: Any, requ
         "prompt_token_ids": request.prompt_token_ids,
         "prompt_embeds": request.prompt_embeds,
     }
+    if request.mm_features:
+        prompt[rendering.SENT_TOKENS] = sent.get("prompt_token_ids") if isinstance(sent, dict) else None
     if tokenization_kwargs:
         renderer = input_processor.renderer
         tok_params = renderer.default_cmpl_tok_params.with_kwargs(**tokenization_kwargs)

@@ -1,7 +1,7 @@
 """Wrappers of vLLM's renderer, which turns chats and text into the prompts that the engine takes.
 
-They leave two notes in a rendered prompt for `inputs` to read: where its marked chat parts are, and how it
-was truncated.
+They leave notes in a rendered prompt for `inputs` to read: where its marked chat parts are, how it was
+truncated, and what it was before its images were expanded.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from vllm_patches.core.log import logger
 from vllm_patches.spans import settings
 from vllm_patches.spans.fallbacks import FallbackReason
-from vllm_patches.spans.prompt import chat, ignored, placement
+from vllm_patches.spans.prompt import chat, ignored, media, placement
 from vllm_patches.spans.prompt.fences import Fences
 from vllm_patches.spans.prompt.markers import Markers
 from vllm_patches.spans.prompt.tokenizer import count_tokens_up_to
@@ -27,6 +27,8 @@ FindParts = Callable[[Sequence[object]], Sequence[chat.Part]]
 
 # Keys of a rendered prompt. They hold a `ChatMarkers` and a `Truncation`.
 CHAT_MARKERS, TRUNCATION = "span_markers", "span_truncation"
+# Of a prompt with images or videos: the token ids that the client sent, or None if it sent text.
+SENT_TOKENS = "span_sent_tokens"
 
 # Set while a request of another API is served. Given the chat that vLLM has made of that request, it returns
 # the parts whose markers were dropped on the way.
@@ -53,7 +55,7 @@ def render_chat(
     chats = [_Chat(self, messages, chat_params, tok_params) for messages in conversations]
     result = original(self, [one.messages for one in chats], chat_params, tok_params, *args, **kwargs)
     for one, prompt in zip(chats, result[1], strict=True):
-        one.note_truncation(prompt)
+        one.note_how_it_was_sent(prompt)
         if one.parts and (fenced := one.fenced_messages(prompt)):
             try:
                 rendered = self.render_messages(fenced, chat_params)[1]
@@ -75,7 +77,7 @@ async def render_chat_async(
     chats = [_Chat(self, messages, chat_params, tok_params) for messages in conversations]
     result = await original(self, [one.messages for one in chats], chat_params, tok_params, *args, **kwargs)
     for one, prompt in zip(chats, result[1], strict=True):
-        one.note_truncation(prompt)
+        one.note_how_it_was_sent(prompt)
         if one.parts and (fenced := await in_thread(self, one.fenced_messages, prompt)):
             try:
                 rendered = (await self.render_messages_async(fenced, chat_params))[1]
@@ -88,20 +90,24 @@ async def render_chat_async(
 def render_cmpl(
     original: Original, self: Any, prompts: Any, tok_params: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    as_sent = _copies_if_truncating(prompts, tok_params)
+    as_sent, with_media = _copies_if_truncating(prompts, tok_params), _tokens_beside_media(prompts)
     result = original(self, prompts, tok_params, *args, **kwargs)
     for sent, prompt in zip(as_sent, result, strict=False):
         _note_truncation(prompt, completion_truncation(self, tok_params, sent, prompt))
+    for index, tokens in with_media.items():
+        result[index][SENT_TOKENS] = tokens
     return result
 
 
 async def render_cmpl_async(
     original: Original, self: Any, prompts: Any, tok_params: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    as_sent = _copies_if_truncating(prompts, tok_params)
+    as_sent, with_media = _copies_if_truncating(prompts, tok_params), _tokens_beside_media(prompts)
     result = await original(self, prompts, tok_params, *args, **kwargs)
     for sent, prompt in zip(as_sent, result, strict=False):
         _note_truncation(prompt, completion_truncation(self, tok_params, sent, prompt))
+    for index, tokens in with_media.items():
+        result[index][SENT_TOKENS] = tokens
     return result
 
 
@@ -152,7 +158,7 @@ def _truncation(
         return None
     side: Side = "left" if kept.stop is None else "right"
     if prompt["type"] != "token":
-        # Images and embeddings make a request run exactly, wherever its spans lie.
+        # Indices in a truncated prompt with images or embeddings make it run exactly, wherever they lie.
         return Truncation(side, limit, lambda: None)
     return Truncation(side, limit, functools.cache(lambda: count_tokens_as_sent(side)))
 
@@ -175,6 +181,14 @@ def _copies_if_truncating(prompts: Any, tok_params: Any) -> list[Any]:
     return [dict(prompt) if isinstance(prompt, dict) else prompt for prompt in prompts]
 
 
+def _tokens_beside_media(prompts: Any) -> dict[int, list[int] | None]:
+    return {
+        index: prompt.get("prompt_token_ids")
+        for index, prompt in enumerate(prompts)
+        if isinstance(prompt, dict) and prompt.get("multi_modal_data")
+    }
+
+
 def _note_truncation(prompt: dict[str, Any], truncation: Truncation | None) -> None:
     if truncation:
         prompt[TRUNCATION] = truncation
@@ -191,8 +205,10 @@ class _Chat:
         self.parts = chat.candidates(self.messages, self._auto_min_tokens, carried_parts.get()(self.messages))
         report(ignored.in_messages(self.messages))
 
-    def note_truncation(self, prompt: dict[str, Any]) -> None:
+    def note_how_it_was_sent(self, prompt: dict[str, Any]) -> None:
         _note_truncation(prompt, _truncation(self._renderer, self._tok_params, prompt, self._count_as_sent))
+        if prompt["type"] == "multimodal":
+            prompt[SENT_TOKENS] = None
 
     def fenced_messages(self, prompt: dict[str, Any]) -> list[object] | None:
         """The messages for a second rendering, or None if there is nothing to place."""
@@ -202,19 +218,24 @@ class _Chat:
             for part in self.parts
             if part.marker or count_tokens_up_to(tokenizer, part.text, minimum) >= minimum
         ]
-        if self.parts and prompt["type"] != "token":
-            # A second rendering would fetch the images again, for a request that runs exactly anyway.
-            self._note_markers(prompt, Markers(fallback=FallbackReason.MULTIMODAL))
+        if not self.parts:
             return None
-        return self._fences.around_parts(self.messages, self.parts) if self.parts else None
+        if prompt["type"] not in ("token", "multimodal"):
+            self._note_markers(prompt, Markers(fallback=FallbackReason.PROMPT_EMBEDS))
+            return None
+        fenced = self._fences.around_parts(self.messages, self.parts)
+        return fenced if prompt["type"] == "token" else list(map(media.text_only, fenced))
 
     def place_parts(self, prompt: dict[str, Any], fenced_text: str | None) -> None:
         """`fenced_text` is the second rendering, or None if it failed or gave only tokens."""
         tokenizer, tokens = self._renderer.get_tokenizer(), list(prompt["prompt_token_ids"])
         side = prompt[TRUNCATION].side if TRUNCATION in prompt else None
         try:
-            if fenced_text and getattr(tokenizer, "is_fast", False):
+            has_offsets = getattr(tokenizer, "is_fast", False)
+            if fenced_text and has_offsets and prompt["type"] == "token":
                 spans = placement.by_place(tokenizer, tokens, *self._fences.remove(fenced_text), side)
+            elif fenced_text and has_offsets and not side:
+                spans = placement.beside_media(tokenizer, tokens, *self._fences.remove(fenced_text))
             else:
                 spans = placement.by_order(tokenizer, tokens, [part.text for part in self.parts], side)
         except Exception as error:
