@@ -1,7 +1,7 @@
 """From an arriving request to its plan, or to the reason that it runs exactly."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
 
@@ -47,15 +47,13 @@ class Admission:
             return None
         spans = [(span.start, span.end) for span in marked]
         lora_version, block_size = self.lora_versions.version(request.lora), self.pool.block_size
-        tenant = request.extra_hash_keys + lora_version
-        whole_blocks = self.anchor[: len(self.anchor) // block_size * block_size]
-        shared = Document(whole_blocks, tenant, block_size) if whole_blocks else None
-        documents = {}
-        for number in {segment.span for segment in segments}:
-            span = marked[number]
-            tokens = [*self.anchor, *span.head, *request.prompt_token_ids[span.start : span.end], *span.tail]
-            documents[number] = Document(tokens, tenant, block_size, shared)
-        self._check_room(request, max(len(document.tokens) for document in documents.values()))
+        tenant, prompt = self.tenant(request), request.prompt_token_ids
+        spliced = {segment.span: marked[segment.span] for segment in segments}
+        texts = ([*span.head, *prompt[span.start : span.end], *span.tail] for span in spliced.values())
+        documents = dict(zip(spliced, self.documents(texts, tenant), strict=True))
+        self.check_room(
+            request.num_prompt_tokens, max(len(document.tokens) for document in documents.values())
+        )
         # The blocks before the first splice are exact, and are shared with ordinary requests. But after an
         # adapter's reload, vLLM's hashes for them would find what the old weights computed.
         num_exact_blocks = 0 if lora_version else segments[0].start // block_size
@@ -77,6 +75,16 @@ class Admission:
         if not costs.is_affordable(plan):
             raise Fallback(FallbackReason.SPANS_TOO_SHORT)
         return plan
+
+    def tenant(self, request: Request) -> bytes:
+        return request.extra_hash_keys + self.lora_versions.version(request.lora)
+
+    def documents(self, texts: Iterable[Sequence[int]], tenant: bytes) -> list[Document]:
+        """What the sources of these texts hold, be they marked in a request or loaded ahead of any."""
+        block_size = self.pool.block_size
+        whole_blocks = self.anchor[: len(self.anchor) // block_size * block_size]
+        shared = Document(whole_blocks, tenant, block_size) if whole_blocks else None
+        return [Document([*self.anchor, *text], tenant, block_size, shared) for text in texts]
 
     def _choose_segments(
         self, policy: GapPolicy, request: Request, marked: Sequence[markers.Marked]
@@ -120,11 +128,11 @@ class Admission:
         except Exception as error:
             raise Fallback(FallbackReason.GAP_POLICY) from error
 
-    def _check_room(self, request: Request, longest_source: int) -> None:
+    def check_room(self, num_prompt_tokens: int, longest_source: int) -> None:
         """A request holds one source at a time if it must, so it can finish if its longest one fits."""
         if longest_source >= self.max_model_len:
             raise Fallback(FallbackReason.SPAN_TOO_LONG)
-        lengths = (request.num_prompt_tokens, longest_source)
+        lengths = (num_prompt_tokens, longest_source)
         num_blocks = sum(-(-length // self.pool.block_size) for length in lengths) * self.pool.num_groups
         if num_blocks > self.pool.num_usable_blocks:
             raise Fallback(FallbackReason.NO_ROOM)
