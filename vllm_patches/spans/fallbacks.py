@@ -16,7 +16,10 @@ class FallbackReason(Enum):
     MROPE = "The model uses M-RoPE."
     LENGTH_DEPENDENT_ROPE = "The model's RoPE depends on the prompt's length (dynamic NTK, LongRoPE)."
     MODEL = "The model is not a causal decoder with plain attention."
-    SPECULATIVE_DECODING = "Speculative decoding is on. Turn it off to reuse spans."
+    SPECULATIVE_DECODING = (
+        "Spans cannot be spliced under this method of speculative decoding, or not in this vLLM. The warning "
+        "at the start names the method."
+    )
     NO_PREFIX_CACHING = "Prefix caching is off. Pass `--enable-prefix-caching`."
     KV_CACHE_DTYPE = "The KV cache is quantised to something other than plain fp8. Use `auto` or `fp8`."
     CONFIGURATION = "An engine option rules splicing out. The warning at the start names it."

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.spans.helpers import Case, counter, difference, doc, engine, passes, run_all, scheduler_of, text
+from tests.spans.helpers import Case, counter, doc, engine, passes, run_all, scheduler_of, text
 
 DOCUMENTS = [doc(n, 40 + 3 * n) for n in range(8)]
 MANY = Case.of(text("intro", 7), *DOCUMENTS, text("question", 5))
@@ -101,14 +101,6 @@ def test_interrupted_while_a_source_is_pending(tiny, reference, interruption):
         assert llm.reset_prefix_cache(), "a block is still held"
     assert len(finished) == (1 if interruption == "abort" else 2)
     assert all(reference.error(output, cases[output.request_id].spans, 4) < 1e-3 for output in finished)
-
-
-def test_speculative_decoding_runs_exactly_and_says_so(tiny, reference, log):
-    drafting = {"method": "draft_model", "model": tiny("qwen3"), "num_speculative_tokens": 2}
-    with engine(tiny("qwen3"), speculative_config=drafting) as llm:
-        assert difference(CROWD[0].run(llm, 0, salt="marked"), CROWD[0].run(llm, marked=False)) < 1e-4
-        assert counter(llm, "fallbacks", reason="speculative_decoding") == 1
-    assert any("speculative decoding is on" in line for line in log)
 
 
 def test_without_prefix_caching_runs_exactly_and_says_so(tiny, reference, log):

@@ -24,15 +24,24 @@ class Document:
     """What a source computes: the anchor, then a span's text. `tenant` stands for salt and LoRA adapter."""
 
     def __init__(
-        self, tokens: Sequence[int], tenant: bytes, block_size: int, shared: "Document | None" = None
+        self,
+        tokens: Sequence[int],
+        tenant: bytes,
+        block_size: int,
+        shared: "Document | None" = None,
+        num_lookahead_tokens: int = 0,
     ) -> None:
-        """`shared` is the whole blocks of the anchor, with which `tokens` begin. They are computed once."""
+        """`shared` is the whole blocks of the anchor, with which `tokens` begin. They are computed once.
+
+        A block's hash covers `num_lookahead_tokens` more, on which a drafter's KV in the block depends.
+        """
         self.tokens, self.shared = array("i", tokens), shared
         self.hashes: list[bytes] = list(shared.hashes) if shared else []
         parent = shared.key if shared else sha256(b"span source" + tenant).digest()
         # Unlike a prompt's, a source's last block gets a hash although it may not be full.
         for start in range(len(self.hashes) * block_size, len(tokens), block_size):
-            digest = sha256(parent + self.tokens[start : start + block_size].tobytes()).digest()
+            covered = self.tokens[start : start + block_size + num_lookahead_tokens]
+            digest = sha256(parent + covered.tobytes()).digest()
             parent = digest[:_DIGEST_BYTES] + HASH_SUFFIX
             self.hashes.append(parent)
         self.key: bytes = parent
@@ -60,7 +69,10 @@ class ApproximateHasher:
         block_size: int,
         root: bytes,
         is_probe: bool = False,
+        num_lookahead_tokens: int = 0,
     ) -> None:
+        # As in vLLM's hashes, a block waits for and covers the later tokens that a drafter's KV depends on.
+        self._lookahead = num_lookahead_tokens
         # A probe's blocks will be written again, so it must not find those of a request without gaps.
         self._label = b"probe " if is_probe else b""
         self._segments, self._documents, self._block_size, self._root = segments, documents, block_size, root
@@ -69,15 +81,16 @@ class ApproximateHasher:
         """The hashes of the full blocks that have none yet."""
         size, segments = self._block_size, self._segments
         first = len(request.block_hashes) * size
-        if first + size > request.num_tokens:
+        if first + size + self._lookahead > request.num_tokens:
             return []
         tokens = array("i", request.all_token_ids[first:])
         parent = request.block_hashes[-1] if request.block_hashes else self._root
         index = bisect.bisect_right(segments, first, key=lambda segment: segment.end)
         hashes = []
-        for start in range(first, request.num_tokens - size + 1, size):
+        for start in range(first, request.num_tokens - self._lookahead - size + 1, size):
             end, num_spliced = start + size, 0
-            digest = sha256(b"spliced" + parent + tokens[start - first : end - first].tobytes())
+            covered = tokens[start - first : end - first + self._lookahead]
+            digest = sha256(b"spliced" + parent + covered.tobytes())
             while index < len(segments) and segments[index].start < end:
                 segment = segments[index]
                 digest.update(b"%d %d %d " % (segment.start, min(segment.end, end), segment.offset))

@@ -20,6 +20,7 @@ class Plan:
     probe: set while the gaps are yet to be chosen. `prompt_key` is then a hash of all that they depend on.
     tenant: stands for the salt and the LoRA adapter.
     num_exact_blocks: how many of the first blocks keep vLLM's own hashes.
+    num_hash_lookahead_tokens: how many tokens after each block its hash covers.
     """
 
     num_prompt_tokens: int
@@ -32,6 +33,7 @@ class Plan:
     prompt_key: bytes = b""
     tenant: bytes = b""
     num_exact_blocks: int = 0
+    num_hash_lookahead_tokens: int = 0
 
     @property
     def is_approximate(self) -> bool:

@@ -11,12 +11,14 @@ class Row(NamedTuple):
     """A row of the batch, which computes positions [start, end).
 
     A source's row brings its own tokens and blocks. Any other row uses the request's.
+    A drafter may read the token at `end` too. `next_token` is that of a source, or a filler after its last.
     """
 
     start: int
     end: int
     tokens: Sequence[int] | None = None
     block_ids: Blocks | None = None
+    next_token: int = 0
 
 
 class Copy(NamedTuple):

@@ -71,6 +71,7 @@ class Admission:
             prompt_key=prompt_key,
             tenant=tenant,
             num_exact_blocks=num_exact_blocks,
+            num_hash_lookahead_tokens=self.pool.drafting.num_hash_lookahead_tokens,
         )
         if not costs.is_affordable(plan):
             raise Fallback(FallbackReason.SPANS_TOO_SHORT)
@@ -84,7 +85,8 @@ class Admission:
         block_size = self.pool.block_size
         whole_blocks = self.anchor[: len(self.anchor) // block_size * block_size]
         shared = Document(whole_blocks, tenant, block_size) if whole_blocks else None
-        return [Document([*self.anchor, *text], tenant, block_size, shared) for text in texts]
+        lookahead = self.pool.drafting.num_hash_lookahead_tokens
+        return [Document([*self.anchor, *text], tenant, block_size, shared, lookahead) for text in texts]
 
     def _choose_segments(
         self, policy: GapPolicy, request: Request, marked: Sequence[markers.Marked]
@@ -132,7 +134,7 @@ class Admission:
         """A request holds one source at a time if it must, so it can finish if its longest one fits."""
         if longest_source >= self.max_model_len:
             raise Fallback(FallbackReason.SPAN_TOO_LONG)
-        lengths = (num_prompt_tokens, longest_source)
+        lengths = (num_prompt_tokens + self.pool.drafting.num_lookahead_tokens, longest_source)
         num_blocks = sum(-(-length // self.pool.block_size) for length in lengths) * self.pool.num_groups
         if num_blocks > self.pool.num_usable_blocks:
             raise Fallback(FallbackReason.NO_ROOM)

@@ -70,7 +70,8 @@ def release(state: RequestState, sources: Sources) -> None:
 
 
 def _num_prompt_blocks(plan: Plan, pool: Pool) -> int:
-    return pool.num_groups * -(-plan.num_prompt_tokens // pool.block_size)
+    num_slots = plan.num_prompt_tokens + pool.drafting.num_lookahead_tokens
+    return pool.num_groups * -(-num_slots // pool.block_size)
 
 
 def _num_blocks_with_all_sources(plan: Plan, pool: Pool) -> int:

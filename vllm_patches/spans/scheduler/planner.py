@@ -14,6 +14,7 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from vllm_patches.spans.planning.drafting import with_rows_charged
 from vllm_patches.spans.planning.plan import Plan
 from vllm_patches.spans.planning.progress import Event, Phase, Progress
 from vllm_patches.spans.planning.proposal import Budget, Proposal, propose
@@ -92,7 +93,9 @@ class Planner:
         if state.phase is not Phase.REPAIRING:
             leases.lease_ahead(state, position, self.sources, self._pool, self._headroom(state))
         budget = self._budget(state, progress, num_offered_tokens)
-        proposal = propose(state.plan, progress, budget, state.leases)
+        proposal = with_rows_charged(
+            lambda allowed: propose(state.plan, progress, allowed, state.leases), budget, self._pool.drafting
+        )
         self.pending.proposals[state.request.request_id] = proposal
         self.pending.progress[state.request.request_id] = progress
         return proposal.num_tokens
@@ -122,7 +125,7 @@ class Planner:
 
     def allocated(self, request_id: str, num_tokens: int) -> None:
         pending = self.pending
-        pending.num_tokens += num_tokens
+        pending.num_tokens += num_tokens + self._pool.drafting.num_tokens_per_row
         if proposal := pending.proposals.get(request_id):
             state = self.states[request_id]
             if state.plan.probe:
@@ -194,7 +197,8 @@ class Planner:
         pending, num_tokens = self.pending, num_offered_tokens
         if num_offered_tokens >= progress.num_tokens - progress.num_computed_tokens:
             # vLLM offers no more than the request has left, but sources and holes come on top of that.
-            num_tokens = max(num_tokens, self._limits.num_tokens_for_one_request(pending.num_tokens))
+            num_taken = pending.num_tokens + self._pool.drafting.num_tokens_per_row
+            num_tokens = max(num_tokens, self._limits.num_tokens_for_one_request(num_taken))
         num_rows = self._limits.num_free_rows + state.request.is_running
         if self._max_context_tokens is not None:
             longest = max(self._limits.longest_prefill, progress.num_tokens)

@@ -37,6 +37,11 @@ class RequestState:
         """For a plan with splices. The request's block hashes follow it."""
         self.plan, request = plan, self.request
         hasher = ApproximateHasher(
-            plan.spliced, plan.documents, request.block_size, plan.tenant, bool(plan.probe)
+            plan.spliced,
+            plan.documents,
+            request.block_size,
+            plan.tenant,
+            bool(plan.probe),
+            plan.num_hash_lookahead_tokens,
         )
         request.rehash_from(plan.num_exact_blocks, hasher)

@@ -22,10 +22,9 @@ class StepBuilder:
         rows = [Row(start, end) for start, end in walk.runs]
         for key, end in proposal.source_ends.items():
             source = self._sources.leased[key]
-            start = source.num_computed_tokens
-            rows.append(
-                Row(start, end, source.document.tokens[start:end], block_ids(source.tables_with_anchor()))
-            )
+            start, tokens = source.num_computed_tokens, source.document.tokens
+            tables = block_ids(source.tables_with_anchor())
+            rows.append(Row(start, end, tokens[start:end], tables, *tokens[end : end + 1]))
             self._stats.record_source_work(state, source, end)
             self._sources.advance(source, end)
         if not rows:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from vllm_patches.spans.planning.drafting import Drafting
 from vllm_patches.spans.planning.keys import Document
 
 
@@ -23,6 +24,9 @@ class Pool(Protocol):
     @property
     def num_groups(self) -> int:
         """The KV cache groups. A stretch of tokens takes blocks in each of them."""
+
+    @property
+    def drafting(self) -> Drafting: ...
 
     @property
     def num_usable_blocks(self) -> int: ...

@@ -13,6 +13,7 @@ from vllm_patches.spans.scheduler.interfaces import Lora
 from vllm_patches.spans.store.pool import BlockTables
 from vllm_patches.spans.vllm_hooks import interfaces as vllm
 from vllm_patches.spans.vllm_hooks.outputs import unqueued_request
+from vllm_patches.spans.vllm_hooks.speculation import drafting_of
 
 
 def is_running(request: vllm.Request) -> bool:
@@ -124,6 +125,7 @@ class PoolAdapter:
         self._managers = scheduler.kv_cache_manager.coordinator.single_type_managers
         self._filler = max(settings.PAD_TOKEN.read(), 0)
         self.block_size, self.num_groups = scheduler.block_size, len(self._managers)
+        self.drafting = drafting_of(scheduler.vllm_config)
         # Block 0 is vLLM's null block.
         self.num_usable_blocks = scheduler.kv_cache_config.num_blocks - 1
 

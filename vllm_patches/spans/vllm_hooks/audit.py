@@ -21,6 +21,7 @@ from vllm_patches.spans.vllm_hooks import headers, interfaces
 from vllm_patches.spans.vllm_hooks.adapters import PoolAdapter, lora_of
 from vllm_patches.spans.vllm_hooks.engine import SpanCache
 from vllm_patches.spans.vllm_hooks.outputs import prefill_only
+from vllm_patches.spans.vllm_hooks.speculation import drafting_of
 
 Original = Callable[..., Any]
 
@@ -73,6 +74,7 @@ class Auditor:
         self._cache, self._scheduler, self._share = cache, cache.scheduler, share
         self._engine, self._executor = weakref.proxy(engine), engine.model_executor
         self._config = cache.scheduler.vllm_config
+        self._drafting = drafting_of(self._config)
         self._random, self._row_numbers = random.Random(), itertools.count()
         self.queue = AuditQueue(PoolAdapter(cache.scheduler), cache.stats.counts, self._wait_for_writes)
         self._recordings: dict[str, _Recording] = {}
@@ -160,9 +162,11 @@ class Auditor:
         for index, request_id in enumerate(results.req_ids) if self._recordings else ():
             if request_id in self._recordings and results.logprobs and results.sampled_token_ids[index]:
                 request = self._scheduler.requests[request_id]
-                (scores,) = _scores(results.logprobs.slice_request(index, 1))
-                # If vLLM discards the token, as it may after a preemption, the next takes its place.
-                self._recordings[request_id].scores[request.num_tokens - request.num_prompt_tokens] = scores
+                # With speculative decoding a step can give several tokens.
+                scores = _scores(results.logprobs.slice_request(index, len(results.sampled_token_ids[index])))
+                # If vLLM discards them, as it may after a preemption, the next take their places.
+                first = request.num_tokens - request.num_prompt_tokens
+                self._recordings[request_id].scores.update(enumerate(scores, first))
         _, output, row_id, chunk = self._steps.pop(id(sent), (None, sent, "", None))
         if chunk and chunk.is_scored:
             found = results.prompt_logprobs_dict.get(row_id)
@@ -195,12 +199,15 @@ class Auditor:
         if not attempt or num_seated >= num_seats or getattr(output, "span_steps", None):
             return 0
         # To score one row, vLLM computes the logits of every token in the step.
-        if attempt.is_scoring and num_live > max(len(output.num_scheduled_tokens), IDLE_CHUNK):
+        num_rows = len(output.num_scheduled_tokens)
+        num_drafts = sum(map(len, output.scheduled_spec_decode_tokens.values()))
+        if attempt.is_scoring and num_live > max(num_rows + num_drafts, IDLE_CHUNK):
             return 0
         if not (num_live or self._may_step_alone()) or not self._lora_fits(attempt.answer):
             return 0
         budget = min(scheduler.max_num_scheduled_tokens, scheduler.scheduler_config.max_num_batched_tokens)
-        return min(budget - num_live, BUSY_CHUNK if scheduler.requests else IDLE_CHUNK)
+        budget -= (num_rows + 1) * self._drafting.num_tokens_per_row
+        return min(max(budget - num_live, 0), BUSY_CHUNK if scheduler.requests else IDLE_CHUNK)
 
     def _lora_fits(self, answer: Any) -> bool:
         """An audit never loads an adapter: that would stall the workers, and its files may be gone."""

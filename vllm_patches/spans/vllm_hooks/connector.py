@@ -70,6 +70,11 @@ def _match_with_holes(
         first_hole = holes[0][0]
         num_matched = max(first_hole - first_hole % scheduler.block_size - num_computed_tokens, 0)
         return num_matched, is_async and num_matched > 0
+    if holes and scheduler.vllm_config.speculative_config and load_end >= request.num_tokens - 1:
+        # vLLM pads a single remaining token with drafts, and then insists on a step of just that size.
+        load_end = (request.num_tokens - 2) // scheduler.block_size * scheduler.block_size
+        num_matched = max(load_end - num_computed_tokens, 0)
+        holes, is_async = intervals.clip(holes, num_computed_tokens, load_end), is_async and num_matched > 0
     if holes:
         cache.states[request.request_id] = loads.matched(RequestAdapter(request, scheduler), holes, load_end)
     return num_matched, is_async

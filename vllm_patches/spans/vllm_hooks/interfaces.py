@@ -213,6 +213,7 @@ class SchedulerOutput(Protocol):
     scheduled_cached_reqs: Any
     num_scheduled_tokens: dict[str, int]
     total_num_scheduled_tokens: int
+    scheduled_spec_decode_tokens: dict[str, list[int]]
     finished_req_ids: set[str]
     preempted_req_ids: set[str] | None
 
@@ -298,6 +299,16 @@ class RunnerConnector(Protocol):
     def set_disabled(self, disabled: bool, /) -> None: ...
 
 
+@describes("vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator")
+class Speculator(Protocol):
+    speculative_config: Any
+    num_speculative_steps: int
+    draft_attn_layer_names: set[str]
+    block_tables: Any
+    idx_mapping: "torch.Tensor"
+    propose: Callable[..., Any]
+
+
 @describes("vllm.v1.worker.gpu.model_runner:GPUModelRunner")
 class ModelRunner(Protocol):
     req_states: RunnerRequests
@@ -316,8 +327,10 @@ class ModelRunner(Protocol):
     is_last_pp_rank: bool
     cudagraph_manager: Any
     prompt_logprobs_worker: Any
+    speculator: Any
 
     def get_model(self) -> "torch.nn.Module": ...
+    def get_draft_model(self) -> "torch.nn.Module | None": ...
     def _remove_request(self, request_id: str, /) -> bool: ...
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm_patches.spans.scheduler import loads
-from vllm_patches.spans.vllm_hooks import effect, engine_start, headers, probe
+from vllm_patches.spans.vllm_hooks import effect, engine_start, headers, probe, speculation
 from vllm_patches.spans.vllm_hooks.adapters import is_running
 from vllm_patches.spans.vllm_hooks.engine import has_markers, span_cache_of, state_of
 from vllm_patches.spans.vllm_hooks.interfaces import (
@@ -95,6 +95,7 @@ def commit(original: Original, self: Scheduler, scheduler_output: SchedulerOutpu
                 cache.planner.started(state, new.num_computed_tokens)
         if steps := cache.planner.commit(scheduler_output.num_scheduled_tokens):
             vars(scheduler_output)["span_steps"] = steps
+            speculation.correct_drafts(scheduler_output, steps)
     return original(self, scheduler_output)
 
 

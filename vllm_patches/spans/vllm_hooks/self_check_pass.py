@@ -36,7 +36,7 @@ def compute_repeated_prompt(worker: Worker, block_size: int) -> tuple[Blocks, in
     with _without_connector(runner), _without_attention_sinks(runner):
         for start in range(0, length, runner.max_num_tokens):
             count = min(runner.max_num_tokens, length - start)
-            row = Row(start, start + count, [token] * count)
+            row = Row(start, start + count, [token] * count, next_token=token)
             output = SchedulerOutput.make_empty()
             output.scheduled_new_reqs = [request]
             output.num_scheduled_tokens, output.total_num_scheduled_tokens = {_REQUEST_ID: count}, count

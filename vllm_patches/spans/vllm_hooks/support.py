@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from vllm_patches.spans.fallbacks import FallbackReason
-from vllm_patches.spans.vllm_hooks import interfaces
+from vllm_patches.spans.vllm_hooks import interfaces, speculation
 from vllm_patches.spans.vllm_hooks.outputs import unqueued_request
 
 _CACHE_TYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")
@@ -34,11 +34,8 @@ def in_config(config: Any) -> Iterator[Obstacle]:
         yield Obstacle(
             FallbackReason.LENGTH_DEPENDENT_ROPE, f"the model's RoPE ({kinds.pop()}) depends on the length"
         )
-    if config.speculative_config is not None:
-        yield Obstacle(
-            FallbackReason.SPECULATIVE_DECODING,
-            "speculative decoding is on, and a draft model needs every token",
-        )
+    if problem := speculation.problem_in(config):
+        yield Obstacle(FallbackReason.SPECULATIVE_DECODING, problem)
     if not cache.enable_prefix_caching:
         yield Obstacle(
             FallbackReason.NO_PREFIX_CACHING, "prefix caching is off; pass --enable-prefix-caching"

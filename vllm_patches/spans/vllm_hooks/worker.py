@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_patches.core.watch import WrapperWatch
 from vllm_patches.spans.planning.step import Step
@@ -18,21 +18,25 @@ from vllm_patches.spans.vllm_hooks.outputs import prefill_only, without
 from vllm_patches.spans.vllm_hooks.probe import Scorer
 from vllm_patches.spans.worker.rows import BatchRow, VirtualRequests
 
+if TYPE_CHECKING:
+    from vllm_patches.spans.vllm_hooks.drafter import Drafter
+
 Original = Callable[..., Any]
 
 
 class RowTokens(list[int]):
     """To vLLM, an empty prompt. `add_request` below then writes just the tokens that the row computes."""
 
-    def __init__(self, start: int, tokens: Sequence[int]) -> None:
-        self.start, self.tokens, self.is_written = start, tokens, False
+    def __init__(self, start: int, tokens: Sequence[int], next_token: int) -> None:
+        self.start, self.tokens, self.next_token, self.is_written = start, tokens, next_token, False
 
 
 class SpanWorker:
-    """`splice` and `scorer` are set once the self-check has passed."""
+    """`splice` and `scorer` are set once the self-check has passed. `drafter` is one with KV."""
 
     splice: Callable[[Sequence[Step]], object]
     scorer: Scorer | None = None
+    drafter: "Drafter | None" = None
 
     def __init__(self, block_size: int, watch: WrapperWatch) -> None:
         self.watch = watch
@@ -81,11 +85,16 @@ def _steps_of(output: SchedulerOutput) -> Mapping[str, Step] | None:
     return getattr(output, "span_steps", None)
 
 
+def _is_our_row(request: NewRequestData) -> bool:
+    """A virtual request, or the audit's. vLLM has allocated no slots past their ends."""
+    return isinstance(request.prefill_token_ids, RowTokens) or request.req_id.startswith("\0span-")
+
+
 def _as_request(row: BatchRow, request: Any) -> NewRequestData:
     changes: dict[str, object] = {"block_ids": row.block_ids, "num_computed_tokens": row.start}
     if row.tokens is not None:
         changes |= {"req_id": row.request_id, "prompt_token_ids": [], "sampling_params": prefill_only()}
-        changes["prefill_token_ids"] = RowTokens(row.start, row.tokens)
+        changes["prefill_token_ids"] = RowTokens(row.start, row.tokens, row.next_token)
     return dataclasses.replace(request, **changes)
 
 
@@ -141,6 +150,8 @@ def execute_model(
             if worker.scorer:
                 worker.scorer.begin_step(steps)
         scheduler_output = worker.expand(scheduler_output)
+        if worker.drafter:
+            worker.drafter.confine(filter(_is_our_row, scheduler_output.scheduled_new_reqs))
     return original(self, scheduler_output, *args, **kwargs)
 
 
@@ -163,7 +174,7 @@ def add_request(
     original(self, req_id, prompt_len, all_token_ids, *args, **kwargs)
     if isinstance(row := all_token_ids, RowTokens):
         index = self.req_id_to_index[req_id]
-        self.all_token_ids.stage_write(index, row.start, row.tokens)
+        self.all_token_ids.stage_write(index, row.start, [*row.tokens, row.next_token])
         # One more than the row reaches, so that it counts as an unfinished prefill and yields no token.
         self.prefill_len.np[index] = row.start + len(row.tokens) + 1
         row.is_written = True

@@ -11,6 +11,7 @@ from vllm_patches.spans.kv import rope
 from vllm_patches.spans.kv.moves import moves
 from vllm_patches.spans.planning.step import Step
 from vllm_patches.spans.vllm_hooks import flashinfer_prefill, monitors
+from vllm_patches.spans.vllm_hooks.drafter import Drafter
 from vllm_patches.spans.vllm_hooks.effect import PATCH_NAME
 from vllm_patches.spans.vllm_hooks.interfaces import ModelRunner, RunnerRequests, Worker
 from vllm_patches.spans.vllm_hooks.layers import cache_layers, require_attributes, rotary_frequencies
@@ -37,13 +38,17 @@ def _prepare(worker: Worker, block_size: int) -> Report:
     runner = worker.model_runner
     _require_patched_runner(runner)
     span_worker = attach(runner, block_size)
+    draft_model = runner.get_draft_model()
+    if draft_model is not None:
+        span_worker.drafter = Drafter(runner, block_size)
     # Workers wait for each other in a pass, so it comes before anything that can fail in one of them alone.
     block_ids, length = compute_repeated_prompt(worker, block_size)
     if lost := lost_wrapper(runner):
         return Report(lost_wrapper=lost)
 
     trial = first_half_onto_second(block_ids, length, block_size)
-    ropes = rope.candidates(list(rotary_frequencies(runner.get_model())))
+    models = [model for model in (runner.get_model(), draft_model) if model is not None]
+    ropes = rope.candidates([found for model in models for found in rotary_frequencies(model)])
     layers = [calibrate(layer, ropes, trial) for layer in cache_layers(runner, block_size)]
     splicer, report = verify(layers, trial)
     report = dataclasses.replace(report, max_context_tokens=flashinfer_prefill.max_context_tokens(runner))
@@ -52,7 +57,9 @@ def _prepare(worker: Worker, block_size: int) -> Report:
         for some in moves(steps, block_size):
             splicer(some)
 
-    span_worker.splice, span_worker.scorer = splice, Scorer(runner, layers, block_size)
+    draft_layers = span_worker.drafter.layer_names if span_worker.drafter else ()
+    own_layers = [layer for layer in layers if layer.name not in draft_layers]
+    span_worker.splice, span_worker.scorer = splice, Scorer(runner, own_layers, block_size)
     return report
 
 

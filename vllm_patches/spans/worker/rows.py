@@ -11,13 +11,17 @@ from vllm_patches.spans.planning.step import Blocks, Step
 
 
 class BatchRow(NamedTuple):
-    """`tokens` are those at positions [start, end). They are None if the row is the real request."""
+    """`tokens` are those at positions [start, end). They are None if the row is the real request.
+
+    `next_token` is the one at `end`, which a drafter may read.
+    """
 
     request_id: str
     start: int
     end: int
     tokens: Sequence[int] | None
     block_ids: Blocks
+    next_token: int = 0
 
 
 class VirtualRequests:
@@ -37,7 +41,9 @@ class VirtualRequests:
             tokens = token_ids[row.start : row.end] if row.tokens is None else row.tokens
             num_blocks = -(-row.end // self._block_size)
             tables = tuple(table[:num_blocks] for table in row.block_ids or step.block_ids)
-            yield BatchRow(row_id, row.start, row.end, tokens, tables)
+            has_next = row.tokens is None and row.end < len(token_ids)
+            next_token = token_ids[row.end] if has_next else row.next_token
+            yield BatchRow(row_id, row.start, row.end, tokens, tables, next_token)
 
     def take_ids(self) -> list[str]:
         """Those of the last step, which the model runner must now forget."""
