@@ -205,6 +205,20 @@ def test_a_later_turn_hits_the_earlier_turns_answer(llm, reference):
     assert reference.error(output, CASE.spans, 32) < 1e-3
 
 
+def test_a_later_turn_whose_copies_are_evicted_computes_only_what_is_new(llm, reference, log):
+    from vllm_patches.spans.store.eviction import is_unused_copy
+
+    answer = CASE.run(llm, max_tokens=40).outputs[0].token_ids
+    manager = scheduler_of(llm).kv_cache_manager
+    manager.evict_blocks({block.block_id for block in filter(is_unused_copy, manager.block_pool.blocks)})
+    output = Case([*CASE.tokens, *answer, *QUESTION], CASE.spans).run(llm)
+    assert log[-1].endswith(
+        "prefix hit 64, spliced 64-123 155-200 237-295, cached 123-155 200-237 295-336, recomputed 336-353"
+    )
+    assert output.num_cached_tokens == 336
+    assert reference.error(output, CASE.spans, 32) < 1e-3
+
+
 def test_prefix_cache_and_span_cache_work_together(llm):
     system = text("system", 70)
     Case.of(system, A, B, QUESTION).run(llm)

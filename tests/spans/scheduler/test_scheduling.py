@@ -55,7 +55,7 @@ def test_a_span_too_long_for_its_anchor_runs_exactly(tiny, reference):
 def test_promise_1_preempted_requests_get_the_same_result(tiny, reference, asynchronous):
     with engine(tiny("llama"), async_scheduling=asynchronous, max_num_batched_tokens=64, **SMALL_POOL) as llm:
         assert (type(scheduler_of(llm)).__name__ == "AsyncScheduler") == asynchronous
-        outputs = run_all(llm, CROWD, 4, max_tokens=40)
+        outputs = run_all(llm, CROWD, 4, max_tokens=90)
         assert preemptions(llm) > 0
         assert llm.reset_prefix_cache()
     for case, output in zip(CROWD, outputs, strict=True):

@@ -15,6 +15,8 @@ from hypothesis.stateful import (
 )
 
 from tests.spans.helpers import Case, doc, engine, scheduler_of, text
+from vllm_patches.spans.scheduler.cached_runs import CachedRuns
+from vllm_patches.spans.store.eviction import is_unused_copy
 
 EXAMPLES = int(os.environ.get("STATE_MACHINE_EXAMPLES", "120"))
 PARTS = [doc(n, length) for n, length in enumerate((1, 12, 28, 33, 44))] + [
@@ -31,6 +33,7 @@ class Machine(RuleBasedStateMachine):
         super().__init__()
         self.configs, self.connector, self.seen = configs, connector, seen
         self.open, self.approximate, self.sim = {}, set(), None
+        self.cases = []
 
     @initialize(
         blocks=st.sampled_from([12, 14, 18, 40]),
@@ -72,6 +75,7 @@ class Machine(RuleBasedStateMachine):
     def arrive(self, parts, gap, max_tokens, salt, priority, loaded, edges, load_async, copies):
         from tests.spans.simulation import make_request
 
+        self.cases.append((parts, gap, max_tokens, salt, priority, loaded, edges, load_async, copies))
         case = Case.of(*(PARTS[number] for number in parts))
         if gap == "probed":
             case = Case.of(*(PARTS[number] for number in parts[:2]), PARTS[2], PARTS[3], text(loaded % 2, 11))
@@ -122,6 +126,26 @@ class Machine(RuleBasedStateMachine):
     def evict(self, blocks):
         self.scheduler.kv_cache_manager.evict_blocks(blocks)
 
+    @rule()
+    def evict_copies(self):
+        manager = self.scheduler.kv_cache_manager
+        manager.evict_blocks({block.block_id for block in filter(is_unused_copy, manager.block_pool.blocks)})
+
+    @precondition(lambda self: self.cases)
+    @rule(data=st.data())
+    def follow_up(self, data):
+        """An earlier prompt again, once its copies are gone."""
+        self.evict_copies()
+        self.arrive(*data.draw(st.sampled_from(self.cases)))
+
+    @rule()
+    def preempt(self):
+        """Since a request starts with all its room, the pool seldom does this in the middle of a prompt."""
+        while self.sim.in_flight:
+            self.sim.deliver()
+        if self.scheduler.running:
+            self.scheduler._preempt_request(self.scheduler.running.pop(), 0.0)
+
     @precondition(lambda self: not self.connector)
     @rule()
     def preempt_all_and_reset(self):
@@ -158,10 +182,11 @@ class Machine(RuleBasedStateMachine):
     [pytest.param("llama", False, marks=pytest.mark.matrix), ("llama", True), ("gemma3", False)],
     ids=["plain", "connector", "sliding-window"],
 )
-def test_every_read_is_right_budgets_hold_and_everything_ends(tiny, model, connector):
+def test_every_read_is_right_budgets_hold_and_everything_ends(monkeypatch, tiny, model, connector):
     with engine(tiny(model), max_model_len=256) as llm:
         configs = (scheduler_of(llm).vllm_config, scheduler_of(llm).kv_cache_config)
-    seen = Counter()
+    seen, copy = Counter(), CachedRuns.copy
+    monkeypatch.setattr(CachedRuns, "copy", lambda *args: seen.update(["cached runs"]) or copy(*args))
     run_state_machine_as_test(
         seed(0)(lambda: Machine(configs, connector, seen)),
         settings=settings(
@@ -174,5 +199,7 @@ def test_every_read_is_right_budgets_hold_and_everything_ends(tiny, model, conne
             suppress_health_check=list(HealthCheck),
         ),
     )
-    assert all(seen[event] for event in ("hits", "misses", "preempted", "fallbacks:no_room")), seen
+    assert all(
+        seen[event] for event in ("hits", "misses", "preempted", "cached runs", "fallbacks:no_room")
+    ), seen
     assert seen["probed_tokens"] > 0 == seen["failed_probes"]
