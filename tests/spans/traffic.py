@@ -98,7 +98,7 @@ def retrieval(requests):
 
 
 def hit_rate(configs, policy, requests, room, warm_up):
-    """The share of documents that need no source computed, and the tokens computed. `room` is in documents."""
+    """The share of documents that were stored already, and the tokens computed. `room` is in documents."""
     traffic, cases = Traffic(configs, policy, room * blocks_of_source(400)), retrieval(requests)
     traffic.send(cases[:warm_up])
     counts = traffic.send(cases[warm_up:])
