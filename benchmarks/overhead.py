@@ -18,6 +18,7 @@ from vllm_patches.bench.scores import estimate
 from vllm_patches.core.watch import WrapperWatch
 from vllm_patches.spans.kv.moves import moves
 from vllm_patches.spans.prompt.builder import Prompt
+from vllm_patches.spans.vllm_hooks.adapters import block_sizes_of
 from vllm_patches.spans.vllm_hooks.worker import SpanWorker
 
 SPAN, GAP = 100, 32
@@ -40,7 +41,7 @@ def drive(scheduler: Any, requests: list[Any]) -> tuple[float, int, int]:
     """With no model: seconds in the scheduler and the workers' bookkeeping, steps, and bytes sent."""
     from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 
-    worker, steps, sent = SpanWorker(scheduler.block_size, WrapperWatch("span_cache", [], [])), 0, 0
+    worker, steps, sent = SpanWorker(block_sizes_of(scheduler), WrapperWatch("span_cache", [], [])), 0, 0
     started = time.perf_counter()
     for request in requests:
         scheduler.add_request(request)

@@ -9,14 +9,14 @@ from vllm_patches.spans.vllm_hooks import worker
 class Runner:
     """It keeps what vLLM's runner keeps for each row: tokens, block tables and the next position."""
 
-    def __init__(self, block_size, splice):
+    def __init__(self, block_sizes, splice):
         self.rows, self._lengths = {}, {}
         self.req_states = SimpleNamespace(
             req_id_to_index={},
             all_token_ids=SimpleNamespace(stage_write=self._write_tokens),
             prefill_len=SimpleNamespace(np=self._lengths),
         )
-        worker.attach(self, block_size).splice = splice
+        worker.attach(self, block_sizes).splice = splice
         self.execute = functools.partial(worker.execute_model, Runner._execute, self)
 
     def _execute(self, output):

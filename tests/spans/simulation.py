@@ -22,6 +22,7 @@ from vllm_patches.spans.kv.moves import moves
 from vllm_patches.spans.planning import repair
 from vllm_patches.spans.planning.policies import QueryAware
 from vllm_patches.spans.vllm_hooks import engine_start, headers, probe
+from vllm_patches.spans.vllm_hooks.adapters import block_sizes_of
 
 BLOCK = 16
 ANCHOR = [1, 3, 4, 5, 6] * 4
@@ -102,7 +103,7 @@ class Simulation:
         managers = scheduler.kv_cache_manager.coordinator.single_type_managers
         self.windows = [getattr(manager, "num_retained_tokens", 10**9) + 1 for manager in managers]
         self.slots, self.expected, self.salts = {}, {}, {}
-        self.runner = Runner(BLOCK, self._splice)
+        self.runner = Runner(block_sizes_of(scheduler), self._splice)
         self.rows = self.runner.rows
         self.in_flight, self.counts = deque(), Counter()
 

@@ -13,7 +13,7 @@ class FallbackReason(Enum):
     )
     MLA = "The model uses multi-head latent attention."
     MAMBA = "The model has Mamba or other recurrent layers."
-    MROPE = "The model uses M-RoPE."
+    MROPE = "The model uses M-RoPE, and `--video-pruning-rate` makes its positions depend on the encoder."
     LENGTH_DEPENDENT_ROPE = "The model's RoPE depends on the prompt's length (dynamic NTK, LongRoPE)."
     MODEL = "The model is not a causal decoder with plain attention."
     SPECULATIVE_DECODING = (
@@ -48,7 +48,11 @@ class FallbackReason(Enum):
     )
     PROMPT_LOGPROBS = "The request asks for the prompt's log-probabilities, which need every token."
     SKIP_READING_PREFIX_CACHE = "The request asks not to read the prefix cache."
-    MULTIMODAL = "The prompt has images, audio or video."
+    MULTIMODAL = (
+        "A span holds an image or a video. Or the prompt has audio. Or it has images or videos, and "
+        "chunked prefill is off, an encoder cache connector is on, or `span_starts` came without token "
+        "ids or with truncation."
+    )
     PROMPT_EMBEDS = "The prompt is given as embeddings."
     STREAMING_INPUT = "The prompt arrives in pieces."
     KV_TRANSFER = "The request has `kv_transfer_params`, as in disaggregated prefill."

@@ -56,6 +56,7 @@ def test_calibration_self_check_and_both_splices_follow_a_new_layout(monkeypatch
     from tests.spans.kv.layers import DEVICE, rope
     from vllm_patches.spans.kv import layout
     from vllm_patches.spans.kv.rope import candidates
+    from vllm_patches.spans.planning.block_sizes import BlockSizes
     from vllm_patches.spans.worker import self_check
     from vllm_patches.spans.worker.calibration import calibrate
     from vllm_patches.spans.worker.repeated_prompt import first_half_onto_second
@@ -71,7 +72,7 @@ def test_calibration_self_check_and_both_splices_follow_a_new_layout(monkeypatch
     unturned = torch.arange(1, 21).expand(64, 20) * 1e4
     computed = torch.cat([unturned, torch.view_as_real(turned).flatten(1)], 1).view(4, 16, 28).to(DEVICE)
     layer = layout.Layer(*layout.recognise(computed.clone(), layout.Declared(1, 28, 0), 16))
-    trial = first_half_onto_second(([0, 1, 2, 3],), 64, 16)
+    trial = first_half_onto_second(([0, 1, 2, 3],), 64, BlockSizes((16,)))
 
     calibrated = calibrate(layer, candidates([rope(4, 1e4).frequencies, used.frequencies]), trial)
     assert calibrated.rope == used

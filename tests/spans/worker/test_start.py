@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.spans.helpers import Case, counter, doc, engine, text
+from vllm_patches.spans.planning.block_sizes import BlockSizes
 
 CASE = Case.of(text(0, 9), doc(1, 60), text(2, 5))
 
@@ -60,7 +61,7 @@ def runner(llm):
 def prepare_again(llm):
     from vllm_patches.spans.vllm_hooks.worker_start import prepare
 
-    (report,) = llm.collective_rpc(prepare, args=(16,))
+    (report,) = llm.collective_rpc(prepare, args=(BlockSizes((16,)),))
     return report
 
 

@@ -80,7 +80,7 @@ def moves(steps: Sequence[Step], block_size: int) -> Iterator[Moves]:
     copies = []
     for step in steps:
         request = append(step.block_ids) if step.copies else 0
-        for start, end, offset, block_ids, extra_shift in step.copies:
+        for start, end, offset, block_ids, extra_shift, _ in step.copies:
             shift = start - offset + extra_shift
             copies.append((end - start, shift, append(block_ids) + offset, request + start))
     if not copies:

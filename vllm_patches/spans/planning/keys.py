@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from typing import Protocol
 
+from vllm_patches.spans.planning.media import Media, within
 from vllm_patches.spans.planning.segments import SplicedSegment
 
 # Ends every hash of ours. KV events carry a hash's last 8 bytes, so ours can be told from vLLM's there.
@@ -58,8 +59,8 @@ class HashedTokens(Protocol):
 class ApproximateHasher:
     """Takes over from vLLM's block hasher at a request's first spliced block.
 
-    A block's hash covers its tokens, what is spliced into it and the hash before it. So requests share blocks
-    exactly as far as their KV is the same, through generated tokens and into later turns too.
+    A block's hash covers its tokens and images, what is spliced into it and the hash before it. So requests
+    share blocks exactly as far as their KV is the same, through generated tokens and into later turns too.
     """
 
     def __init__(
@@ -70,11 +71,13 @@ class ApproximateHasher:
         root: bytes,
         is_probe: bool = False,
         num_lookahead_tokens: int = 0,
+        media: Sequence[Media] = (),
     ) -> None:
         # As in vLLM's hashes, a block waits for and covers the later tokens that a drafter's KV depends on.
         self._lookahead = num_lookahead_tokens
         # A probe's blocks will be written again, so it must not find those of a request without gaps.
         self._label = b"probe " if is_probe else b""
+        self._media = media
         self._segments, self._documents, self._block_size, self._root = segments, documents, block_size, root
 
     def __call__(self, request: HashedTokens) -> list[bytes]:
@@ -91,6 +94,8 @@ class ApproximateHasher:
             end, num_spliced = start + size, 0
             covered = tokens[start - first : end - first + self._lookahead]
             digest = sha256(b"spliced" + parent + covered.tobytes())
+            if self._media and (media := within(self._media, start, end + self._lookahead)):
+                digest.update(ascii(list(media)).encode())
             while index < len(segments) and segments[index].start < end:
                 segment = segments[index]
                 digest.update(b"%d %d %d " % (segment.start, min(segment.end, end), segment.offset))

@@ -24,7 +24,8 @@ class Row(NamedTuple):
 class Copy(NamedTuple):
     """Fills the request's positions [start, end) from the source in `block_ids`, from its `offset` on.
 
-    Keys are turned by `start - offset + extra_shift` positions.
+    Keys are turned by `start - offset + extra_shift` positions. If it is not `is_from_source`, the blocks are
+    an earlier request's, whose keys are where they belong.
     """
 
     start: int
@@ -32,6 +33,7 @@ class Copy(NamedTuple):
     offset: int
     block_ids: Blocks
     extra_shift: int = 0
+    is_from_source: bool = True
 
 
 class Question(NamedTuple):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 
 from vllm_patches.spans.fallbacks import FallbackReason
-from vllm_patches.spans.planning import costs, intervals, repair
+from vllm_patches.spans.planning import costs, intervals, media, repair
 from vllm_patches.spans.planning.intervals import Interval
 from vllm_patches.spans.planning.keys import Document
 from vllm_patches.spans.planning.plan import Plan
@@ -41,6 +41,8 @@ class Admission:
             return None
         if reason := request.reason_to_run_exactly():
             raise Fallback(reason)
+        if any(media.within(request.media, span.start, span.end) for span in found.spans):
+            raise Fallback(FallbackReason.MULTIMODAL)
         policy = self.policy if found.gap_length is None else SpanAware(found.gap_length)
         marked, segments, probe = self._choose_segments(policy, request, found.spans)
         if not segments:
@@ -61,7 +63,9 @@ class Admission:
         if probe:
             keys = [documents[number].key for number in sorted(documents)]
             tokens_as_bytes = array("i", request.prompt_token_ids).tobytes()
-            prompt_key = sha256(ascii((spans, keys, probe)).encode() + tokens_as_bytes).digest()
+            prompt_key = sha256(
+                ascii((spans, keys, probe, request.media)).encode() + tokens_as_bytes
+            ).digest()
         plan = Plan(
             request.num_prompt_tokens,
             segments,

@@ -31,6 +31,7 @@ class Drop(Enum):
     ADAPTER = "adapter"
     RESET = "reset"
     NO_LOGPROBS = "no_logprobs"
+    MULTIMODAL = "multimodal"
 
 
 @dataclass(eq=False)
@@ -125,9 +126,9 @@ class AuditQueue:
         attempt.position = end - 1 if is_scored else end
         if end > self._furthest:
             self._furthest, self._num_stalled_steps = end, 0
-        num_blocks = -(-end // self._pool.block_size)
+        num_blocks, sizes = -(-end // self._pool.block_size), self._pool.block_sizes
         block_ids = tuple([block.block_id for block in table[:num_blocks]] for table in attempt.tables)
-        return Chunk(attempt, start, end, is_scored, block_ids)
+        return Chunk(attempt, start, end, is_scored, sizes.up_to(sizes.join(block_ids), end))
 
     def scored(self, chunk: Chunk, exact: Sequence[Scores]) -> None:
         if chunk.attempt is not self.attempt:

@@ -50,8 +50,9 @@ class CachedRuns:
         size = self._pool.block_size
         first = segment.start // size
         tables = self._tables(range(first, -(-segment.end // size)))
+        offset = segment.start - first * size
         return Copy(
-            segment.start, segment.end, segment.start - first * size, block_ids(tables), -first * size
+            segment.start, segment.end, offset, block_ids(tables), -first * size, is_from_source=False
         )
 
     def release(self) -> None:

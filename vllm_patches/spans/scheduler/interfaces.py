@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from vllm_patches.spans.fallbacks import FallbackReason
 from vllm_patches.spans.planning.intervals import Interval
 from vllm_patches.spans.planning.keys import ApproximateHasher
+from vllm_patches.spans.planning.media import Media
 from vllm_patches.spans.planning.policies import RequestWithSpans
 from vllm_patches.spans.planning.step import Blocks
 
@@ -20,7 +21,13 @@ class Request(Protocol):
     request_id: str
     num_prompt_tokens: int
     num_computed_tokens: int
-    block_size: int
+
+    @property
+    def hash_block_size(self) -> int:
+        """vLLM has a hash for every so many tokens. A `block_index` below is in the pool's blocks."""
+
+    @property
+    def media(self) -> Sequence[Media]: ...
 
     @property
     def prompt_token_ids(self) -> Sequence[int]: ...

@@ -88,7 +88,7 @@ class Planner:
         if state.phase is Phase.AWAITING_SCORES or (state.plan.probe and self.probes.is_duplicate(state)):
             return 0
         position = progress.position(state.plan)
-        if state.phase is Phase.WAITING and not state.plan.probe:
+        if state.phase is Phase.WAITING and not state.plan.probe and not state.cached_runs:
             leases.take_cached_runs(state, position, self._pool)
         if state.phase is not Phase.REPAIRING:
             leases.lease_ahead(state, position, self.sources, self._pool, self._headroom(state))

@@ -39,9 +39,10 @@ class RequestState:
         hasher = ApproximateHasher(
             plan.spliced,
             plan.documents,
-            request.block_size,
+            request.hash_block_size,
             plan.tenant,
             bool(plan.probe),
             plan.num_hash_lookahead_tokens,
+            request.media,
         )
         request.rehash_from(plan.num_exact_blocks, hasher)

@@ -48,7 +48,8 @@ class StepBuilder:
         # A step that computes 0-55 and 123-155 and copies 55-123 schedules 87 tokens and ends at 155, so
         # the count is set to 68. If it also computes 100 tokens of a source, the count is set to -32.
         request.num_computed_tokens = num_final_tokens(state.plan, proposal) - proposal.num_tokens
-        return Step(request.block_ids(), rows, copies, proposal.is_last, question)
+        step = Step(request.block_ids(), rows, copies, proposal.is_last, question)
+        return self._pool.block_sizes.with_lanes_joined(step)
 
     def _copies(self, state: RequestState, proposal: Proposal) -> list[Copy]:
         copies = []

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from vllm_patches.spans.planning.block_sizes import BlockSizes
 from vllm_patches.spans.planning.drafting import Drafting
 from vllm_patches.spans.planning.keys import Document
 
@@ -19,11 +20,15 @@ BlockTables = list[list[Block]]
 
 class Pool(Protocol):
     @property
-    def block_size(self) -> int: ...
+    def block_sizes(self) -> BlockSizes: ...
+
+    @property
+    def block_size(self) -> int:
+        """Their common multiple, if the groups differ."""
 
     @property
     def num_groups(self) -> int:
-        """The KV cache groups. A stretch of tokens takes blocks in each of them."""
+        """The KV cache groups, or rather their lanes. A stretch of tokens takes blocks in each of them."""
 
     @property
     def drafting(self) -> Drafting: ...

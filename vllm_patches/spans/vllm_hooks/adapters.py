@@ -1,17 +1,21 @@
 """vLLM's request, block pool and limits, in the shapes that the rest of the span cache asks for."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import cast
 
 from vllm_patches.spans import settings
 from vllm_patches.spans.fallbacks import FallbackReason
+from vllm_patches.spans.planning.block_sizes import BlockSizes
 from vllm_patches.spans.planning.intervals import Interval
 from vllm_patches.spans.planning.keys import ApproximateHasher, Document
+from vllm_patches.spans.planning.media import Media
 from vllm_patches.spans.planning.policies import RequestWithSpans
 from vllm_patches.spans.planning.step import Blocks
 from vllm_patches.spans.scheduler.interfaces import Lora
-from vllm_patches.spans.store.pool import BlockTables
+from vllm_patches.spans.store.pool import Block, BlockTables
 from vllm_patches.spans.vllm_hooks import interfaces as vllm
+from vllm_patches.spans.vllm_hooks.media import media_of, rules_out_splicing
 from vllm_patches.spans.vllm_hooks.outputs import unqueued_request
 from vllm_patches.spans.vllm_hooks.speculation import drafting_of
 
@@ -25,11 +29,23 @@ def lora_of(request: vllm.Request) -> Lora | None:
     return Lora(lora.lora_name, lora.lora_path, lora.lora_int_id) if lora else None
 
 
+def block_sizes_of(scheduler: vllm.Scheduler) -> BlockSizes:
+    managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+    return BlockSizes(tuple(manager.block_size for manager in managers))
+
+
 class RequestAdapter:
     def __init__(self, request: vllm.Request, scheduler: vllm.Scheduler) -> None:
         self._request, self._scheduler, self._manager = request, scheduler, scheduler.kv_cache_manager
         self.request_id, self.num_prompt_tokens = request.request_id, request.num_prompt_tokens
-        self.block_size = scheduler.block_size
+
+    @property
+    def hash_block_size(self) -> int:
+        return self._manager.block_pool.hash_block_size
+
+    @functools.cached_property
+    def media(self) -> Sequence[Media]:
+        return media_of(self._request)
 
     @property
     def num_computed_tokens(self) -> int:
@@ -60,7 +76,8 @@ class RequestAdapter:
     def extra_hash_keys(self) -> bytes:
         from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys
 
-        return ascii(generate_block_hash_extra_keys(self._request, 0, 1, 0)[0]).encode()
+        # From past the last image on, since one that opens the prompt has no bearing on the sources.
+        return ascii(generate_block_hash_extra_keys(self._request, 0, 1, len(self.media))[0]).encode()
 
     @property
     def is_running(self) -> bool:
@@ -74,7 +91,7 @@ class RequestAdapter:
         request, params = self._request, cast(vllm.SamplingParams, self._request.sampling_params)
         reasons = {
             FallbackReason.PROMPT_EMBEDS: request.prompt_embeds is not None,
-            FallbackReason.MULTIMODAL: request.mm_features,
+            FallbackReason.MULTIMODAL: rules_out_splicing(request, self._scheduler),
             FallbackReason.PROMPT_LOGPROBS: params.prompt_logprobs is not None
             or getattr(params, "prompt_logprob_token_ids", None) is not None,
             FallbackReason.SKIP_READING_PREFIX_CACHE: params.skip_reading_prefix_cache,
@@ -89,12 +106,15 @@ class RequestAdapter:
         return request
 
     def rehash_from(self, block_index: int, hasher: ApproximateHasher) -> None:
-        del self._request.block_hashes[block_index:]
+        del self._request.block_hashes[self._num_hashes(block_index) :]
         self._request._block_hasher = hasher
         self._request.update_block_hashes()
 
     def block_hash(self, block_index: int) -> bytes:
-        return self._request.block_hashes[block_index]
+        return self._request.block_hashes[self._num_hashes(block_index + 1) - 1]
+
+    def _num_hashes(self, num_blocks: int) -> int:
+        return num_blocks * self._scheduler.block_size // self.hash_block_size
 
     def block_ids(self) -> Blocks:
         return self._manager.get_block_ids(self.request_id)
@@ -103,7 +123,9 @@ class RequestAdapter:
         self._manager.cache_blocks(self._request, num_tokens)
 
     def unpublish_blocks_from(self, block_index: int) -> None:
-        self._manager.evict_blocks({block for table in self.block_ids() for block in table[block_index:]})
+        position = block_index * self._scheduler.block_size
+        tables = zip(self.block_ids(), block_sizes_of(self._scheduler).by_group, strict=True)
+        self._manager.evict_blocks({block for table, size in tables for block in table[position // size :]})
 
     def count_cached_tokens(self, spliced: int = 0, holes: int = 0) -> None:
         if own := self._request.prefill_stats:
@@ -122,7 +144,9 @@ class RequestAdapter:
 class PoolAdapter:
     def __init__(self, scheduler: vllm.Scheduler) -> None:
         self._scheduler, self._pool = scheduler, scheduler.kv_cache_manager.block_pool
-        self._managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+        self.block_sizes = block_sizes_of(scheduler)
+        managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+        self._managers = [managers[lane.group] for lane in self.block_sizes.lanes]
         self._filler = max(settings.PAD_TOKEN.read(), 0)
         self.block_size, self.num_groups = scheduler.block_size, len(self._managers)
         self.drafting = drafting_of(scheduler.vllm_config)
@@ -137,7 +161,7 @@ class PoolAdapter:
         groups = list(range(self.num_groups))
         found = []
         for block_hash in hashes:
-            in_each_group = self._pool.get_cached_block(block_hash, groups)
+            in_each_group = self._find(block_hash, groups)
             if in_each_group is None or (only_unused and any(block.ref_cnt for block in in_each_group)):
                 break
             found.append(in_each_group)
@@ -145,6 +169,14 @@ class PoolAdapter:
         for table in tables:
             self._pool.touch(table)
         return tables
+
+    def _find(self, block_hash: bytes, groups: list[int]) -> list[Block] | None:
+        if self.block_sizes.are_equal:
+            return self._pool.get_cached_block(block_hash, groups)
+        lanes = self.block_sizes.lanes
+        found = (self._pool.get_cached_block(lane.hash_of(block_hash), [lane.group]) for lane in lanes)
+        blocks = [in_one_lane[0] for in_one_lane in found if in_one_lane]
+        return blocks if len(blocks) == len(lanes) else None
 
     def extend(self, tables: BlockTables, length: int) -> None:
         for manager, table in zip(self._managers, tables, strict=True):
@@ -157,9 +189,10 @@ class PoolAdapter:
         # The pool takes hashes only from a request, and only for full blocks.
         tokens = document.tokens.tolist() + [self._filler] * (-len(document.tokens) % self.block_size)
         request = unqueued_request(f"span-source-{document.key.hex()}", tokens)
-        request.block_hashes = document.hashes
-        for group, table in enumerate(tables):
-            self._pool.cache_full_blocks(request, table, first, end, self.block_size, group)
+        for lane, table in zip(self.block_sizes.lanes, tables, strict=True):
+            request.block_hashes = list(map(lane.hash_of, document.hashes))
+            # Told this size, the pool takes one hash for each block, whatever the block really holds.
+            self._pool.cache_full_blocks(request, table, first, end, self._pool.hash_block_size, lane.group)
 
     def unpublish(self, tables: BlockTables) -> None:
         self._pool.evict_blocks({block.block_id for table in tables for block in table})

@@ -82,7 +82,7 @@ class Auditor:
         self._steps: dict[int, tuple[object, interfaces.SchedulerOutput, str, Chunk | None]] = {}
         self._row_in_workers = ""
         self._loaded_loras: set[int] | None = None
-        self._has_pinned_lora = False
+        self._has_pinned_lora = self._has_skipped_media = False
         # On the objects, so that an engine without an audit pays nothing.
         _wrap(self._scheduler, "has_requests", self._has_requests)
         _wrap(self._scheduler, "reset_prefix_cache", self._drop_all_before)
@@ -96,7 +96,12 @@ class Auditor:
         """Called for each request that is going to be spliced."""
         if self._random.random() >= self._share:
             return
-        if request.sampling_params and request.sampling_params.logprob_token_ids:
+        if request.mm_features:
+            if not self._has_skipped_media:
+                logger.info("span_cache: requests with images or videos are spliced, but not audited")
+            self._has_skipped_media = True
+            self.queue.count_drop(Drop.MULTIMODAL)
+        elif request.sampling_params and request.sampling_params.logprob_token_ids:
             # vLLM then reports those tokens in place of the likeliest.
             self.queue.count_drop(Drop.NO_LOGPROBS)
         else:

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from vllm_patches.spans.kv.moves import upload
+from vllm_patches.spans.planning.block_sizes import BlockSizes
 from vllm_patches.spans.vllm_hooks.interfaces import InputBatch, ModelRunner, NewRequestData, Speculator
 from vllm_patches.spans.vllm_hooks.layers import require_attributes
 
@@ -29,14 +30,14 @@ _NOWHERE = -1
 class Drafter:
     """Its wrappers are on the objects, because every speculative method has a class of its own."""
 
-    def __init__(self, runner: ModelRunner, block_size: int) -> None:
+    def __init__(self, runner: ModelRunner, block_sizes: BlockSizes) -> None:
         speculator = runner.speculator
         require_attributes((Speculator, speculator))
         self._speculator: Speculator = speculator
         self.layer_names = frozenset(speculator.draft_attn_layer_names)
         self._device = runner.device
-        self._num_padding_blocks = -(-speculator.num_speculative_steps // block_size)
-        self._max_num_blocks = -(-runner.max_model_len // block_size)
+        self._num_padding_blocks = -(-speculator.num_speculative_steps // block_sizes.smallest)
+        self._block_sizes, self._max_model_len = block_sizes, runner.max_model_len
         self._adds_a_token = speculator.speculative_config.max_num_new_slots_for_drafting > 0
         self._row_ids: set[str] = set()
         # The places of our rows in the batch, while the drafter is working on it.
@@ -53,7 +54,8 @@ class Drafter:
         for row in rows:
             self._row_ids.add(row.req_id)
             padding = [0] * self._num_padding_blocks
-            row.block_ids = tuple((table + padding)[: self._max_num_blocks] for table in row.block_ids)
+            padded = tuple(table + padding for table in row.block_ids)
+            row.block_ids = self._block_sizes.up_to(padded, self._max_model_len)
 
     def _propose(self, original: Original, input_batch: InputBatch, *args: Any, **kwargs: Any) -> Any:
         if not self._row_ids:

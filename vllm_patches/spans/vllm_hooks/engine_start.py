@@ -28,11 +28,12 @@ from vllm_patches.spans.vllm_hooks import (
     connector,
     effect,
     interfaces,
+    media,
     support,
     targets,
     worker,
 )
-from vllm_patches.spans.vllm_hooks.adapters import LimitsAdapter, PoolAdapter
+from vllm_patches.spans.vllm_hooks.adapters import LimitsAdapter, PoolAdapter, block_sizes_of
 from vllm_patches.spans.vllm_hooks.data_parallel import wait_for_other_ranks
 from vllm_patches.spans.vllm_hooks.engine import SpanCache, span_cache_of
 from vllm_patches.spans.vllm_hooks.support import Obstacle
@@ -94,6 +95,7 @@ def attach(
     cache.has_connector = scheduler.connector is not None
     vars(scheduler.kv_cache_manager)["span_cache"] = cache
     block_pool.attach(scheduler.kv_cache_manager.block_pool)
+    media.attach(cache)
     return cache
 
 
@@ -141,7 +143,7 @@ def _find_obstacle(cache: SpanCache) -> Obstacle | None:
 def _run_self_check(engine: Any) -> list[Any]:
     from vllm_patches.spans.vllm_hooks.worker_start import prepare
 
-    return engine.model_executor.collective_rpc(prepare, args=(engine.scheduler.block_size,))
+    return engine.model_executor.collective_rpc(prepare, args=(block_sizes_of(engine.scheduler),))
 
 
 def _obstacle_in(reports: Sequence[Any]) -> Obstacle | None:

@@ -73,6 +73,24 @@ class PrefixCacheStats(Protocol):
     hits: int
 
 
+@describes("vllm.multimodal.inputs:PlaceholderRange")
+class PlaceholderRange(Protocol):
+    offset: int
+    length: int
+
+
+@describes("vllm.multimodal.inputs:MultiModalFeatureSpec")
+class MultiModalFeature(Protocol):
+    modality: str
+    identifier: str
+    mm_position: PlaceholderRange
+
+
+@describes("vllm.v1.core.encoder_cache_manager:EncoderCacheManager")
+class EncoderCacheManager(Protocol):
+    def free(self, request: "Request", /) -> None: ...
+
+
 @describes("vllm.v1.request:Request")
 class Request(Protocol):
     request_id: str
@@ -85,7 +103,7 @@ class Request(Protocol):
     num_computed_tokens: int
     num_preemptions: int
     prompt_embeds: object
-    mm_features: Sequence[object]
+    mm_features: Sequence[MultiModalFeature]
     kv_transfer_params: Mapping[str, object] | None
     resumable: bool
     lora_request: LoRARequest | None
@@ -165,6 +183,7 @@ class KVCacheConfig(Protocol):
 class SchedulerConfig(Protocol):
     max_num_batched_tokens: int
     long_prefill_token_threshold: int
+    enable_chunked_prefill: bool
 
 
 @describes("vllm.v1.core.sched.scheduler:Scheduler")
@@ -174,6 +193,9 @@ class Scheduler(Protocol):
     kv_cache_config: KVCacheConfig
     kv_cache_manager: KVCacheManager
     connector: Any
+    ec_connector: object
+    encoder_cache_manager: EncoderCacheManager
+    _try_schedule_encoder_inputs: Callable[..., tuple[Any, ...]]
     connector_prefix_cache_stats: PrefixCacheStats | None
     block_size: int
     max_model_len: int
@@ -201,6 +223,7 @@ class NewRequestData(Protocol):
     req_id: str
     prompt_token_ids: list[int]
     prefill_token_ids: list[int]
+    mm_features: Sequence[MultiModalFeature]
     sampling_params: SamplingParams | None
     lora_request: LoRARequest | None
     block_ids: Blocks
@@ -213,6 +236,7 @@ class SchedulerOutput(Protocol):
     scheduled_cached_reqs: Any
     num_scheduled_tokens: dict[str, int]
     total_num_scheduled_tokens: int
+    scheduled_encoder_inputs: dict[str, list[int]]
     scheduled_spec_decode_tokens: dict[str, list[int]]
     finished_req_ids: set[str]
     preempted_req_ids: set[str] | None
@@ -238,6 +262,14 @@ class RunnerRequests(Protocol):
     req_id_to_index: Mapping[str, int]
     all_token_ids: Any
     prefill_len: Any
+
+
+@describes("vllm.v1.worker.gpu.mm.rope:RopeState")
+class RopeState(Protocol):
+    num_dims: int
+    prefill_positions: Any
+    prefill_delta: Any
+    init_prefill_positions: Callable[..., None]
 
 
 @describes("vllm.model_executor.layers.attention.attention:Attention")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from vllm_patches.spans.kv.layout import Declared, Layer, recognise
+from vllm_patches.spans.planning.block_sizes import BlockSizes
 from vllm_patches.spans.vllm_hooks.interfaces import (
     Attention,
     AttentionGroup,
@@ -38,7 +39,7 @@ def attention_layers(runner: ModelRunner) -> Iterator[tuple[int, str, Attention]
             yield number, name, runner.compilation_config.static_forward_context[name]
 
 
-def cache_layers(runner: ModelRunner, block_size: int) -> Iterator[Layer]:
+def cache_layers(runner: ModelRunner, block_sizes: BlockSizes) -> Iterator[Layer]:
     """The layers that have a cache of their own. Calibration has yet to find their RoPE."""
     groups = {name: group for group in attention_groups(runner) for name in group.layer_names}
     for cache_group, name, attention in attention_layers(runner):
@@ -52,7 +53,7 @@ def cache_layers(runner: ModelRunner, block_size: int) -> Iterator[Layer]:
             attention.head_size_v,
             repacked=group.kv_cache_spec.num_head_slots is not None,
         )
-        recognised = recognise(_typed_cache(attention), declared, block_size)
+        recognised = recognise(_typed_cache(attention), declared, block_sizes.by_group[cache_group])
         if recognised is None:
             raise Failed(
                 f"the attention backend {group.backend.get_name()} keeps the cache of {name} in a layout "

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from vllm_patches.spans.planning.block_sizes import BlockSizes
 from vllm_patches.spans.planning.step import Step
 from vllm_patches.spans.vllm_hooks.interfaces import InputBatch, ModelRunner, ModelRunnerOutput
 
@@ -37,8 +38,8 @@ def pop_scores(model_runner_output: ModelRunnerOutput, request_id: str) -> Seque
 class Scorer:
     """Only the last pipeline stage has layers to score, since only its output reaches the scheduler."""
 
-    def __init__(self, runner: ModelRunner, layers: Sequence["Layer"], block_size: int) -> None:
-        self._runner, self._block_size = runner, block_size
+    def __init__(self, runner: ModelRunner, layers: Sequence["Layer"], block_sizes: BlockSizes) -> None:
+        self._runner, self._block_sizes = runner, block_sizes
         self._attention: Mapping[str, Any] = runner.compilation_config.static_forward_context
         self._layers = self._choose(layers) if runner.is_last_pp_rank else []
         self._steps: Mapping[str, Step] = {}
@@ -106,10 +107,9 @@ class Scorer:
         from vllm_patches.spans.worker.scoring import attention_received
 
         positions = np.arange(step.rows[-1].end)
-        tables = np.array([table[: -(-len(positions) // self._block_size)] for table in step.block_ids])
-        slots = upload(
-            torch.from_numpy(slot_numbers(tables, positions, self._block_size)), self._runner.device
-        )
+        block_ids, size = self._block_sizes.in_smallest_blocks(step).block_ids, self._block_sizes.smallest
+        tables = np.array([table[: -(-len(positions) // size)] for table in block_ids])
+        slots = upload(torch.from_numpy(slot_numbers(tables, positions, size)), self._runner.device)
         scores = torch.zeros(len(positions), device=slots.device)
         for layer in self._layers:
             attention, queries = self._attention[layer.name], self._queries[request_id, layer.name]

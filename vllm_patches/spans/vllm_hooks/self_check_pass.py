@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
+from vllm_patches.spans.planning.block_sizes import BlockSizes
 from vllm_patches.spans.planning.step import Blocks, Row, Step
 from vllm_patches.spans.vllm_hooks.interfaces import ModelRunner, Worker
 from vllm_patches.spans.vllm_hooks.layers import attention_layers
@@ -16,10 +17,10 @@ from vllm_patches.spans.worker.self_check import Failed
 _REQUEST_ID = "span-self-check"
 
 
-def compute_repeated_prompt(worker: Worker, block_size: int) -> tuple[Blocks, int]:
+def compute_repeated_prompt(worker: Worker, block_sizes: BlockSizes) -> tuple[Blocks, int]:
     """Returns the prompt's blocks and length. It is computed as a source is, so that path is checked too."""
     runner = worker.model_runner
-    block_ids, length = _borrow_blocks(runner, block_size)
+    block_ids, length = _borrow_blocks(runner, block_sizes)
     # Both ends of a vocabulary hold reserved tokens, whose embeddings can be zero.
     token = runner.vocab_size // 3
     request = NewRequestData(
@@ -51,16 +52,16 @@ def compute_repeated_prompt(worker: Worker, block_size: int) -> tuple[Blocks, in
     return block_ids, length
 
 
-def _borrow_blocks(runner: ModelRunner, block_size: int) -> tuple[Blocks, int]:
+def _borrow_blocks(runner: ModelRunner, block_sizes: BlockSizes) -> tuple[Blocks, int]:
     """The pool is still empty, so any blocks will do but block 0, vLLM's null block."""
-    num_groups = len(runner.kv_cache_config.kv_cache_groups)
-    room = (runner.kv_cache_config.num_blocks - 1) // num_groups * block_size
+    num_lanes, block_size = len(block_sizes.lanes), block_sizes.common
+    room = (runner.kv_cache_config.num_blocks - 1) // num_lanes * block_size
     length = min(repeated_prompt.LENGTH, runner.max_model_len - 1, room)
     if length < repeated_prompt.MIN_LENGTH:
         raise Failed(f"{length} tokens are too few for the self-check")
     count = -(-length // block_size)
-    firsts = range(1, 1 + num_groups * count, count)
-    return tuple(list(range(first, first + count)) for first in firsts), length
+    firsts = range(1, 1 + num_lanes * count, count)
+    return block_sizes.join(tuple(list(range(first, first + count)) for first in firsts)), length
 
 
 @contextlib.contextmanager

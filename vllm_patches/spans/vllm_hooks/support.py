@@ -26,8 +26,14 @@ def in_config(config: Any) -> Iterator[Obstacle]:
         yield Obstacle(FallbackReason.MODEL, "the model is not a causal decoder")
     if model.use_mla or getattr(model.hf_text_config, "kv_lora_rank", None):
         yield Obstacle(FallbackReason.MLA, "the model uses multi-head latent attention (MLA)")
-    if model.uses_mrope:
-        yield Obstacle(FallbackReason.MROPE, "the model uses M-RoPE")
+    if (
+        model.uses_mrope
+        and model.multimodal_config
+        and model.multimodal_config.is_multimodal_pruning_enabled()
+    ):
+        yield Obstacle(
+            FallbackReason.MROPE, "pruning videos moves M-RoPE positions; leave out --video-pruning-rate"
+        )
     if kinds := _LENGTH_DEPENDENT.intersection(
         _rope_types(getattr(model.hf_text_config, "rope_parameters", 0))
     ):
@@ -89,7 +95,7 @@ def cache_kinds(scheduler: interfaces.Scheduler) -> set[str]:
 
 
 def in_scheduler(scheduler: interfaces.Scheduler) -> Iterator[Obstacle]:
-    coordinator, kinds = scheduler.kv_cache_manager.coordinator, cache_kinds(scheduler)
+    kinds = cache_kinds(scheduler)
     # By the layers that the model has: a class that can have recurrent ones may have been given none.
     if "MambaManager" in kinds:
         yield Obstacle(
@@ -100,9 +106,6 @@ def in_scheduler(scheduler: interfaces.Scheduler) -> Iterator[Obstacle]:
         yield Obstacle(
             FallbackReason.MODEL, f"its cache is not plain attention's ({', '.join(kinds - _MANAGERS)})"
         )
-    sizes = {manager.block_size for manager in coordinator.single_type_managers}
-    if sizes | {scheduler.kv_cache_manager.block_pool.hash_block_size} != {scheduler.block_size}:
-        yield Obstacle(FallbackReason.CONFIGURATION, f"its layers have different block sizes; {_UNIFY}")
     if scheduler.defer_block_free and kinds != {"FullAttentionManager"}:
         # vLLM frees blocks behind the window by counting scheduled tokens, which leave out the spliced ones.
         yield Obstacle(

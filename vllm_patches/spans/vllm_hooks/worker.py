@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from vllm_patches.core.watch import WrapperWatch
+from vllm_patches.spans.planning.block_sizes import BlockSizes
 from vllm_patches.spans.planning.step import Step
 from vllm_patches.spans.vllm_hooks import effect, targets
 from vllm_patches.spans.vllm_hooks.interfaces import (
@@ -20,12 +21,16 @@ from vllm_patches.spans.worker.rows import BatchRow, VirtualRequests
 
 if TYPE_CHECKING:
     from vllm_patches.spans.vllm_hooks.drafter import Drafter
+    from vllm_patches.spans.vllm_hooks.mrope import Positions
 
 Original = Callable[..., Any]
 
 
 class RowTokens(list[int]):
     """To vLLM, an empty prompt. `add_request` below then writes just the tokens that the row computes."""
+
+    # Under M-RoPE, the row's positions in each dimension.
+    positions: Sequence[list[int]] | None = None
 
     def __init__(self, start: int, tokens: Sequence[int], next_token: int) -> None:
         self.start, self.tokens, self.next_token, self.is_written = start, tokens, next_token, False
@@ -36,11 +41,12 @@ class SpanWorker:
 
     splice: Callable[[Sequence[Step]], object]
     scorer: Scorer | None = None
+    mrope: "Positions | None" = None
     drafter: "Drafter | None" = None
 
-    def __init__(self, block_size: int, watch: WrapperWatch) -> None:
+    def __init__(self, block_sizes: BlockSizes, watch: WrapperWatch) -> None:
         self.watch = watch
-        self.virtual_requests = VirtualRequests(block_size)
+        self.virtual_requests = VirtualRequests(block_sizes)
         self._requests: dict[str, NewRequestData] = {}
         self._expanded_steps: Mapping[str, Step] | None = None
         self._spliced_steps: Mapping[str, Step] | None = None
@@ -49,23 +55,31 @@ class SpanWorker:
         """The same step, in which each of our rows is a new request."""
         if self._requests:
             for request_id in (*output.finished_req_ids, *(output.preempted_req_ids or ())):
-                self._requests.pop(request_id, None)
+                if self._requests.pop(request_id, None) and self.mrope:
+                    self.mrope.remove(request_id)
         steps = self._expanded_steps = _steps_of(output)
         if not steps:
             return output
-        self._requests.update((new.req_id, new) for new in output.scheduled_new_reqs if new.req_id in steps)
+        for new in (new for new in output.scheduled_new_reqs if new.req_id in steps):
+            self._requests[new.req_id] = new
+            if self.mrope:
+                self.mrope.add(new)
         expanded = without(output, steps)
         for request_id, step in steps.items():
             request = self._requests[request_id]
-            for row in self.virtual_requests.rows_of(request_id, request.prefill_token_ids, step):
-                expanded.scheduled_new_reqs.append(_as_request(row, request))
+            rows = list(self.virtual_requests.rows_of(request_id, request.prefill_token_ids, step))
+            if request.mm_features:
+                _move_encoder_inputs(expanded, request_id, rows)
+            for row in rows:
+                expanded.scheduled_new_reqs.append(_as_request(row, request, self.mrope))
                 expanded.num_scheduled_tokens[row.request_id] = row.end - row.start
         expanded.total_num_scheduled_tokens = output.total_num_scheduled_tokens
         return expanded
 
     def run_copies(self, steps: Mapping[str, Step]) -> None:
         if any(step.copies for step in steps.values()):
-            self.splice(list(steps.values()))
+            mrope = self.mrope
+            self.splice([mrope.with_real_shifts(key, step) if mrope else step for key, step in steps.items()])
         self._spliced_steps = steps
 
     def unfinished_wrapper(self, output: SchedulerOutput) -> str:
@@ -90,20 +104,34 @@ def _is_our_row(request: NewRequestData) -> bool:
     return isinstance(request.prefill_token_ids, RowTokens) or request.req_id.startswith("\0span-")
 
 
-def _as_request(row: BatchRow, request: Any) -> NewRequestData:
+def _move_encoder_inputs(output: SchedulerOutput, request_id: str, rows: Sequence[BatchRow]) -> None:
+    """The runner finds the images to encode through a row's id, and the request's own may be a source's."""
+    if request_id in output.scheduled_encoder_inputs:
+        with_images = next(row.request_id for row in rows if not row.is_source)
+        inputs = output.scheduled_encoder_inputs = dict(output.scheduled_encoder_inputs)
+        inputs[with_images] = inputs.pop(request_id)
+    # From vLLM 0.33 on, these drop the pixels of images that are passed. A virtual request has none to drop.
+    if rows[-1].tokens is not None and request_id in getattr(output, "encoder_input_updates", ()):
+        updates = vars(output)["encoder_input_updates"] = dict(vars(output)["encoder_input_updates"])
+        del updates[request_id]
+
+
+def _as_request(row: BatchRow, request: Any, mrope: "Positions | None") -> NewRequestData:
     changes: dict[str, object] = {"block_ids": row.block_ids, "num_computed_tokens": row.start}
     if row.tokens is not None:
         changes |= {"req_id": row.request_id, "prompt_token_ids": [], "sampling_params": prefill_only()}
-        changes["prefill_token_ids"] = RowTokens(row.start, row.tokens, row.next_token)
+        tokens = changes["prefill_token_ids"] = RowTokens(row.start, row.tokens, row.next_token)
+        tokens.positions = mrope.of_row(request.req_id, row) if mrope else None
+        changes["mm_features"] = [] if row.is_source else request.mm_features
     return dataclasses.replace(request, **changes)
 
 
-def attach(runner: ModelRunner, block_size: int) -> SpanWorker:
+def attach(runner: ModelRunner, block_sizes: BlockSizes) -> SpanWorker:
     parts = [
         getattr(runner, name, None) for name in ("req_states", "prompt_logprobs_worker", "cudagraph_manager")
     ]
     watch = WrapperWatch(effect.PATCH_NAME, targets.WORKER, [runner, *parts])
-    worker = vars(runner)["span_worker"] = SpanWorker(block_size, watch)
+    worker = vars(runner)["span_worker"] = SpanWorker(block_sizes, watch)
     # On the object, so that nothing that happens to the class can remove it.
     shadowed = vars(runner).get("prepare_inputs")
     runner.prepare_inputs = functools.partial(_prepare_inputs, shadowed, runner, worker)

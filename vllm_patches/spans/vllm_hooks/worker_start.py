@@ -9,8 +9,9 @@ from vllm_patches.core.install import layers_of
 from vllm_patches.core.registry import registry
 from vllm_patches.spans.kv import rope
 from vllm_patches.spans.kv.moves import moves
+from vllm_patches.spans.planning.block_sizes import BlockSizes
 from vllm_patches.spans.planning.step import Step
-from vllm_patches.spans.vllm_hooks import flashinfer_prefill, monitors
+from vllm_patches.spans.vllm_hooks import flashinfer_prefill, monitors, mrope
 from vllm_patches.spans.vllm_hooks.drafter import Drafter
 from vllm_patches.spans.vllm_hooks.effect import PATCH_NAME
 from vllm_patches.spans.vllm_hooks.interfaces import ModelRunner, RunnerRequests, Worker
@@ -24,42 +25,43 @@ from vllm_patches.spans.worker.self_check import Failed, Report, verify
 
 
 @torch.inference_mode()
-def prepare(worker: Worker, block_size: int) -> Report:
+def prepare(worker: Worker, block_sizes: BlockSizes) -> Report:
     try:
         with monitors.paused():
-            return _prepare(worker, block_size)
+            return _prepare(worker, block_sizes)
     except Failed as error:
         return Report(failure=str(error))
     except Exception as error:
         return Report(failure=f"the self-check raised {type(error).__name__}: {error}")
 
 
-def _prepare(worker: Worker, block_size: int) -> Report:
+def _prepare(worker: Worker, block_sizes: BlockSizes) -> Report:
     runner = worker.model_runner
     _require_patched_runner(runner)
-    span_worker = attach(runner, block_size)
+    span_worker = attach(runner, block_sizes)
+    span_worker.mrope = mrope.attach(runner)
     draft_model = runner.get_draft_model()
     if draft_model is not None:
-        span_worker.drafter = Drafter(runner, block_size)
+        span_worker.drafter = Drafter(runner, block_sizes)
     # Workers wait for each other in a pass, so it comes before anything that can fail in one of them alone.
-    block_ids, length = compute_repeated_prompt(worker, block_size)
+    block_ids, length = compute_repeated_prompt(worker, block_sizes)
     if lost := lost_wrapper(runner):
         return Report(lost_wrapper=lost)
 
-    trial = first_half_onto_second(block_ids, length, block_size)
+    trial = first_half_onto_second(block_ids, length, block_sizes)
     models = [model for model in (runner.get_model(), draft_model) if model is not None]
     ropes = rope.candidates([found for model in models for found in rotary_frequencies(model)])
-    layers = [calibrate(layer, ropes, trial) for layer in cache_layers(runner, block_size)]
+    layers = [calibrate(layer, ropes, trial) for layer in cache_layers(runner, block_sizes)]
     splicer, report = verify(layers, trial)
     report = dataclasses.replace(report, max_context_tokens=flashinfer_prefill.max_context_tokens(runner))
 
     def splice(steps: Sequence[Step]) -> None:
-        for some in moves(steps, block_size):
+        for some in moves(list(map(block_sizes.in_smallest_blocks, steps)), block_sizes.smallest):
             splicer(some)
 
     draft_layers = span_worker.drafter.layer_names if span_worker.drafter else ()
     own_layers = [layer for layer in layers if layer.name not in draft_layers]
-    span_worker.splice, span_worker.scorer = splice, Scorer(runner, own_layers, block_size)
+    span_worker.splice, span_worker.scorer = splice, Scorer(runner, own_layers, block_sizes)
     return report
 
 

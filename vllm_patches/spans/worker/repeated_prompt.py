@@ -8,15 +8,17 @@ import torch
 
 from vllm_patches.spans.kv.layout import Layer
 from vllm_patches.spans.kv.moves import Moves, moves
+from vllm_patches.spans.planning.block_sizes import BlockSizes
 from vllm_patches.spans.planning.step import Blocks, Copy, Step
 
 MIN_LENGTH, LENGTH = 4, 128
 
 
-def first_half_onto_second(block_ids: Blocks, length: int, block_size: int) -> Moves:
+def first_half_onto_second(block_ids: Blocks, length: int, block_sizes: BlockSizes) -> Moves:
     # Odd, so that a token's place in its block changes too.
     shift = length // 2 + 1 | 1
-    (found,) = moves([Step(block_ids, [], [Copy(shift, length, 0, block_ids)], False)], block_size)
+    step = Step(block_ids, [], [Copy(shift, length, 0, block_ids)], False)
+    (found,) = moves([block_sizes.in_smallest_blocks(step)], block_sizes.smallest)
     return found
 
 

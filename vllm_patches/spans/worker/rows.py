@@ -7,13 +7,15 @@ source. So all of them but the request's very last become virtual requests, whic
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from vllm_patches.spans.planning.block_sizes import BlockSizes
 from vllm_patches.spans.planning.step import Blocks, Step
 
 
 class BatchRow(NamedTuple):
     """`tokens` are those at positions [start, end). They are None if the row is the real request.
 
-    `next_token` is the one at `end`, which a drafter may read.
+    `next_token` is the one at `end`, which a drafter may read. A source's row has neither the request's
+    images nor its positions.
     """
 
     request_id: str
@@ -22,11 +24,12 @@ class BatchRow(NamedTuple):
     tokens: Sequence[int] | None
     block_ids: Blocks
     next_token: int = 0
+    is_source: bool = False
 
 
 class VirtualRequests:
-    def __init__(self, block_size: int) -> None:
-        self._block_size = block_size
+    def __init__(self, block_sizes: BlockSizes) -> None:
+        self._block_sizes = block_sizes
         self._ids: list[str] = []
 
     def rows_of(self, request_id: str, token_ids: Sequence[int], step: Step) -> Iterator[BatchRow]:
@@ -39,11 +42,10 @@ class VirtualRequests:
                 yield BatchRow(row_id, row.start, row.end, None, step.block_ids)
                 continue
             tokens = token_ids[row.start : row.end] if row.tokens is None else row.tokens
-            num_blocks = -(-row.end // self._block_size)
-            tables = tuple(table[:num_blocks] for table in row.block_ids or step.block_ids)
+            tables = self._block_sizes.up_to(row.block_ids or step.block_ids, row.end)
             has_next = row.tokens is None and row.end < len(token_ids)
             next_token = token_ids[row.end] if has_next else row.next_token
-            yield BatchRow(row_id, row.start, row.end, tokens, tables, next_token)
+            yield BatchRow(row_id, row.start, row.end, tokens, tables, next_token, row.tokens is not None)
 
     def take_ids(self) -> list[str]:
         """Those of the last step, which the model runner must now forget."""
