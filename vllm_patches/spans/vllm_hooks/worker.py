@@ -73,7 +73,8 @@ class SpanWorker:
             for row in rows:
                 expanded.scheduled_new_reqs.append(_as_request(row, request, self.mrope))
                 expanded.num_scheduled_tokens[row.request_id] = row.end - row.start
-        expanded.total_num_scheduled_tokens = output.total_num_scheduled_tokens
+        # Less than vLLM's total where that includes a draft model's tokens for extra rows.
+        expanded.total_num_scheduled_tokens = sum(expanded.num_scheduled_tokens.values())
         return expanded
 
     def run_copies(self, steps: Mapping[str, Step]) -> None:
