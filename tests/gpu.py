@@ -10,7 +10,9 @@ import pytest
 FILES = {
     "test_connectors.py",
     "test_kernel.py",
+    "test_latent.py",
     "test_layout.py",
+    "test_mla_low_precision.py",
     "test_models.py",
     "test_processes.py",
     "test_query_aware.py",

@@ -42,6 +42,34 @@ _TWO_BASES = {
     "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
 }
 
+# A latent cache and heads of the published sizes, which a GPU's kernels need. The second layer has experts.
+_LATENT = {
+    "kv_lora_rank": 512,
+    "q_lora_rank": 48,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 64,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "initializer_range": 0.06,
+}
+_DEEPSEEK_YARN = _rope(
+    "yarn",
+    factor=4.0,
+    original_max_position_embeddings=4096,
+    beta_fast=32.0,
+    beta_slow=1.0,
+    mscale=1.0,
+    mscale_all_dim=1.0,
+)
+
 # Name: model type, and what differs from _SHAPE.
 ARCHITECTURES = {
     "llama": ("llama", _GROUPED),
@@ -80,6 +108,9 @@ ARCHITECTURES = {
         | _rope("longrope", short_factor=[1.0] * 16, long_factor=[2.0] * 16),
     ),
     "m-rope": ("qwen2_vl", {"num_key_value_heads": 2} | _rope(mrope_section=[4, 6, 6])),
+    "deepseek-v3": ("deepseek_v3", _LATENT | _DEEPSEEK_YARN),
+    "deepseek-v3-without-q-lora": ("deepseek_v3", _LATENT | _DEEPSEEK_YARN | {"q_lora_rank": None}),
+    "glm-4.7-flash": ("glm4_moe_lite", _LATENT | {"qk_nope_head_dim": 192, "v_head_dim": 256} | _rope()),
     "mla": (
         "deepseek_v2",
         {

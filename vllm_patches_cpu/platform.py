@@ -1,5 +1,6 @@
 """vLLM's CPU platform, less the compiled kernels that the official wheel does not have."""
 
+import copy
 import functools
 import os
 from collections.abc import Callable
@@ -34,12 +35,14 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, **kwargs: Any) -> str:
-        if attn_selector_config.use_mla:
-            raise ValueError("the CPU platform has no MLA kernel; set VLLM_MLA_DISABLE=1")
+        if attn_selector_config.use_sparse:
+            raise ValueError("the CPU platform has no sparse attention")
         from vllm_patches_cpu import kernels
 
         # Here, because this is the one call that a worker makes before its first step in every release.
         kernels.install()
+        if attn_selector_config.use_mla:
+            return f"{__package__}.latent_attention.TorchLatentBackend"
         return f"{__package__}.attention.TorchAttentionBackend"
 
     @classmethod
@@ -56,7 +59,7 @@ class TorchCpuPlatform(CpuPlatform):
         in_process = parallel.distributed_executor_backend == "uni"
         asynchronous = vllm_config.scheduler_config.async_scheduling
         start_method = os.environ.get(_START_METHOD)
-        super().check_and_update_config(vllm_config)
+        super().check_and_update_config(_hiding_mla(vllm_config))
         _restore_start_method(start_method)
         vllm_config.scheduler_config.async_scheduling = asynchronous
         # A worker process of its own serves thread binding, which is off, and costs an import of vLLM.
@@ -71,6 +74,18 @@ class TorchCpuPlatform(CpuPlatform):
     def update_block_size_for_backend(cls, vllm_config: Any) -> None:
         """Ask the attention backend, as a GPU's platform does. vLLM's CPU platform prefers 128."""
         Platform.update_block_size_for_backend.__func__(cls, vllm_config)
+
+
+def _hiding_mla(vllm_config: Any) -> Any:
+    """For MLA, vLLM's CPU platform would fix the block size, and turn off prefix caching and chunked prefill.
+
+    The copy shares every part but the model's with the original, so all other changes reach that.
+    """
+    if not getattr(vllm_config.model_config, "use_mla", False):
+        return vllm_config
+    without_model = copy.copy(vllm_config)
+    without_model.model_config = None
+    return without_model
 
 
 def _restore_start_method(chosen: str | None) -> None:

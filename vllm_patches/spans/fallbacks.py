@@ -11,7 +11,11 @@ class FallbackReason(Enum):
         "Spliced KV differs from computed KV, as with learned positions (GPT-2), or the cache cannot be "
         "read. The warning at the start says which."
     )
-    MLA = "The model uses multi-head latent attention."
+    MLA = (
+        "The model's multi-head latent attention is sparse (DeepSeek V3.2, GLM-5), compressed (DeepSeek "
+        "V4), in a packed cache (`fp8_ds_mla`), or run as plain attention (`VLLM_MLA_DISABLE=1`). The "
+        "warning at the start says which."
+    )
     MAMBA = "The model has Mamba or other recurrent layers."
     MROPE = "The model uses M-RoPE, and `--video-pruning-rate` makes its positions depend on the encoder."
     LENGTH_DEPENDENT_ROPE = "The model's RoPE depends on the prompt's length (dynamic NTK, LongRoPE)."
@@ -44,7 +48,8 @@ class FallbackReason(Enum):
     SPAN_TOO_LONG = "A span and its anchor reach `max_model_len`. Split the span."
     SPANS_TOO_SHORT = (
         "No span is long enough to pay, or the spans are short beside the other text after the first of "
-        "them, which `query_aware` computes twice. Computing the prompt exactly is quicker."
+        "them, which `query_aware` computes twice. With MLA, "
+        "the runs between the spans can also be too many. Computing the prompt exactly is quicker."
     )
     PROMPT_LOGPROBS = "The request asks for the prompt's log-probabilities, which need every token."
     SKIP_READING_PREFIX_CACHE = "The request asks not to read the prefix cache."

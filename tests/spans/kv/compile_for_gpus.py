@@ -41,6 +41,10 @@ def compile_for(gpu, dtype, style):
     if style == "rotary_last":
         layout = Layout((range(192), range(192, 256)), rotary=range(192, 256))
         layers = [Layer(cache, layout, rope=Rope((0.5,) * 32, True)) for cache in caches]
+    elif style == "latent":
+        caches = [cache.new_zeros(2, 64, 576) for cache in caches]
+        declared = Declared(1, 576, 0, latent_size=512)
+        layers = [Layer(*recognise(cache, declared, 64), rope=Rope((0.5,) * 32, True)) for cache in caches]
     else:
         layers = [Layer(*recognise(cache, Declared(8, 128, 128), 16), rope=ROPES[style]) for cache in caches]
     splicer, kernels, compilations = TritonSplicer(layers), [], []

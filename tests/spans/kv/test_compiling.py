@@ -19,8 +19,11 @@ NVIDIA = [
     "sm_100 bfloat16 halves",
     "sm_100 float8_e4m3fn interleaved",
     "sm_100 float32 none",
+    "sm_80 float8_e4m3fn latent",
+    "sm_90 bfloat16 latent",
+    "sm_100 float8_e4m3fn latent",
 ]
-AMD = ["gfx942 bfloat16 halves", "gfx942 float8_e4m3fnuz halves"]
+AMD = ["gfx942 bfloat16 halves", "gfx942 float8_e4m3fnuz halves", "gfx942 bfloat16 latent"]
 
 
 @pytest.fixture(scope="module")

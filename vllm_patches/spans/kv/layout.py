@@ -39,12 +39,16 @@ class Layout(NamedTuple):
 
 
 class Declared(NamedTuple):
-    """What vLLM says of a layer. `repacked` is true if its backend arranges heads in a way of its own."""
+    """What vLLM says of a layer. `repacked` is true if its backend arranges heads in a way of its own.
+
+    `latent_size` is 0 unless the layer has multi-head latent attention.
+    """
 
     num_kv_heads: int
     head_size: int
     head_size_v: int
     repacked: bool = False
+    latent_size: int = 0
 
 
 # A view of the cache as [pages, heads, page size, width], with any strides, and what the last axis holds.
@@ -61,7 +65,19 @@ def keys_then_values(cache: torch.Tensor, declared: Declared) -> Recognised | No
     return cache, Layout(parts=(keys, values), rotary=keys, keys=keys)
 
 
-LAYOUTS: tuple[Callable[[torch.Tensor, Declared], Recognised | None], ...] = (keys_then_values,)
+def latent_then_rotary(cache: torch.Tensor, declared: Declared) -> Recognised | None:
+    """The cache of multi-head latent attention. It has one head, no values, and in some models no RoPE."""
+    width = declared.head_size
+    if not declared.latent_size or declared.repacked or cache.dim() != 3 or cache.shape[2] != width:
+        return None
+    latent, rotary = range(declared.latent_size), range(declared.latent_size, width)
+    return cache.unsqueeze(1), Layout((latent, rotary) if rotary else (latent,), rotary, keys=range(width))
+
+
+LAYOUTS: tuple[Callable[[torch.Tensor, Declared], Recognised | None], ...] = (
+    latent_then_rotary,
+    keys_then_values,
+)
 
 
 def recognise(cache: torch.Tensor, declared: Declared, block_size: int) -> Recognised | None:

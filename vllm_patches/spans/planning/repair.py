@@ -24,12 +24,13 @@ class Probe(NamedTuple):
     """
     question_start: the tokens from here to the prompt's end are the question.
     candidates: where tokens may be chosen.
-    budget: how many to choose.
+    budget: how many to choose, in at most `max_runs` runs.
     """
 
     question_start: int
     candidates: Sequence[Interval]
     budget: int
+    max_runs: int = MAX_RUNS
 
 
 def plan_probe(spans: Sequence[Interval], num_prompt_tokens: int, effort: float) -> Probe | None:
@@ -68,7 +69,7 @@ def choose_gaps(probe: Probe, scores: Sequence[float]) -> list[Interval]:
         start, end = int(starts[index]), int(ends[index])
         if end - start > left:
             break
-        if len(by_start) < MAX_RUNS or start in by_end or end in by_start:
+        if len(by_start) < probe.max_runs or start in by_end or end in by_start:
             left -= end - start
             start, end = by_end.pop(start, start), by_start.pop(end, end)
             by_start[start], by_end[end] = end, start

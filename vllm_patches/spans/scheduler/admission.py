@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 
 from vllm_patches.spans.fallbacks import FallbackReason
-from vllm_patches.spans.planning import costs, intervals, media, repair
+from vllm_patches.spans.planning import costs, expansion, intervals, media, repair
 from vllm_patches.spans.planning.intervals import Interval
 from vllm_patches.spans.planning.keys import Document
 from vllm_patches.spans.planning.plan import Plan
@@ -33,6 +33,8 @@ class Admission:
     max_model_len: int
     vocab_size: int
     lora_versions: LoraVersions = field(default_factory=LoraVersions)
+    # Whether attention expands each row's whole context, which makes runs costly.
+    expands_contexts: bool = False
 
     def admit(self, request: Request) -> Plan | None:
         """None for a request with nothing to splice."""
@@ -77,7 +79,7 @@ class Admission:
             num_exact_blocks=num_exact_blocks,
             num_hash_lookahead_tokens=self.pool.drafting.num_hash_lookahead_tokens,
         )
-        if not costs.is_affordable(plan):
+        if not costs.is_affordable(plan) or (self.expands_contexts and not expansion.pays(plan)):
             raise Fallback(FallbackReason.SPANS_TOO_SHORT)
         return plan
 
@@ -111,6 +113,8 @@ class Admission:
         probe = repair.plan_probe(spans, length, policy.effort) if isinstance(policy, QueryAware) else None
         if probe and not repair.is_worthwhile(probe, spans, length):
             raise Fallback(FallbackReason.SPANS_TOO_SHORT)
+        if probe and self.expands_contexts:
+            return probe._replace(max_runs=expansion.MAX_PROBED_RUNS)
         return probe
 
     def _read_markers(self, request: Request) -> markers.Markers:

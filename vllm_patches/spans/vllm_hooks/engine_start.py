@@ -17,6 +17,7 @@ from vllm_patches.core.notes import note
 from vllm_patches.core.registry import registry
 from vllm_patches.core.watch import WrapperWatch
 from vllm_patches.spans.fallbacks import FallbackReason
+from vllm_patches.spans.planning import expansion
 from vllm_patches.spans.planning.anchor import anchor_tokens
 from vllm_patches.spans.planning.policies import GapPolicy
 from vllm_patches.spans.scheduler.admission import Admission
@@ -86,11 +87,13 @@ def attach(
     policy: GapPolicy,
     anchor: Sequence[int],
     max_context_tokens: int | None = None,
+    expands_contexts: bool = False,
 ) -> SpanCache:
     """Make a scheduler splice, whatever its model and workers can do."""
     cache = span_cache_of(scheduler) or _attach_unready(scheduler)
     pool, vocab_size = PoolAdapter(scheduler), scheduler.vllm_config.model_config.get_vocab_size()
     cache.admission = Admission(pool, policy, anchor, scheduler.max_model_len, vocab_size)
+    cache.admission.expands_contexts = expands_contexts
     cache.planner = Planner(cache.states, pool, LimitsAdapter(scheduler), cache.stats, max_context_tokens)
     cache.has_connector = scheduler.connector is not None
     vars(scheduler.kv_cache_manager)["span_cache"] = cache
@@ -121,7 +124,15 @@ def _start(engine: Any, scheduler: interfaces.Scheduler) -> None:
         _report(engine, obstacle)
         return
     limits = [report.max_context_tokens for report in reports if report.max_context_tokens is not None]
-    attach(scheduler, arguments.gap_policy(config), _anchor(config.model_config), min(limits, default=None))
+    if expands_contexts := any(report.expands_contexts for report in reports):
+        limits.append(expansion.max_context_tokens(scheduler.scheduler_config.max_num_batched_tokens))
+    attach(
+        scheduler,
+        arguments.gap_policy(config),
+        _anchor(config.model_config),
+        min(limits, default=None),
+        expands_contexts,
+    )
     engine.model_executor.span_cache = cache
     cache.lost_in_workers = functools.partial(_lost_in_workers, engine.model_executor)
     audit.attach(cache, engine)
@@ -172,6 +183,11 @@ def _announce(config: Any, reports: Sequence[Any]) -> None:
     text = f"self-check passed (error {max(report.error for report in reports):.0e}), splicing with {methods}"
     if config.model_config.hf_config.model_type == "gpt_oss":
         text += "; the server renders this model's chats without a template, so mark spans with span_starts"
+    if any(report.expands_contexts for report in reports):
+        text += (
+            "; this MLA backend expands the context for every run, so query_aware repairs at most "
+            f"{expansion.MAX_PROBED_RUNS} runs"
+        )
     note(effect.PATCH_NAME, "engine", text)
     logger.info("span_cache: %s", text)
 

@@ -6,11 +6,14 @@ import torch
 
 from vllm_patches.spans.kv.layout import Declared, Layer, recognise
 from vllm_patches.spans.planning.block_sizes import BlockSizes
+from vllm_patches.spans.vllm_hooks import mla
 from vllm_patches.spans.vllm_hooks.interfaces import (
     Attention,
     AttentionGroup,
     AttentionSpec,
     KVCacheGroup,
+    LatentAttention,
+    LatentBuilder,
     ModelRunner,
     missing_attributes,
 )
@@ -44,22 +47,38 @@ def cache_layers(runner: ModelRunner, block_sizes: BlockSizes) -> Iterator[Layer
     groups = {name: group for group in attention_groups(runner) for name in group.layer_names}
     for cache_group, name, attention in attention_layers(runner):
         group = groups[name]
-        require_attributes((Attention, attention), (AttentionSpec, group.kv_cache_spec))
-        if attention.kv_sharing_target_layer_name:
+        require_attributes((AttentionSpec, group.kv_cache_spec))
+        declared = _declared(attention)._replace(repacked=group.kv_cache_spec.num_head_slots is not None)
+        if getattr(attention, "kv_sharing_target_layer_name", None):
             continue
-        declared = Declared(
-            attention.num_kv_heads,
-            attention.head_size,
-            attention.head_size_v,
-            repacked=group.kv_cache_spec.num_head_slots is not None,
-        )
         recognised = recognise(_typed_cache(attention), declared, block_sizes.by_group[cache_group])
         if recognised is None:
             raise Failed(
                 f"the attention backend {group.backend.get_name()} keeps the cache of {name} in a layout "
-                f"that cannot be spliced, of shape {tuple(attention.kv_cache.shape)}; {_remedy()}"
+                f"that cannot be spliced, of shape {tuple(attention.kv_cache.shape)}; {_remedy(declared)}"
             )
         yield Layer(*recognised, group=cache_group, name=name)
+
+
+def _declared(attention: Attention) -> Declared:
+    if mla.is_latent(attention):
+        require_attributes((LatentAttention, attention))
+        latent_size = attention.kv_lora_rank
+        return Declared(1, latent_size + attention.qk_rope_head_dim, 0, latent_size=latent_size)
+    require_attributes((Attention, attention))
+    return Declared(attention.num_kv_heads, attention.head_size, attention.head_size_v)
+
+
+def expands_contexts(runner: ModelRunner) -> bool:
+    """Whether attention expands a row's whole context, however short the row is."""
+    modules = runner.compilation_config.static_forward_context
+    builders = [
+        group.get_metadata_builder()
+        for group in attention_groups(runner)
+        if any(mla.is_latent(modules[name]) for name in group.layer_names)
+    ]
+    require_attributes(*((LatentBuilder, builder) for builder in builders))
+    return any(map(mla.expands_contexts, builders))
 
 
 def _typed_cache(attention: Attention) -> torch.Tensor:
@@ -72,9 +91,11 @@ def _typed_cache(attention: Attention) -> torch.Tensor:
     return attention.kv_cache.view(torch.float8_e5m2 if is_e5m2 else current_platform.fp8_dtype())
 
 
-def _remedy() -> str:
+def _remedy(declared: Declared) -> str:
     from vllm.platforms import current_platform
 
+    if declared.latent_size:
+        return "pass --attention-backend TRITON_MLA"
     other = "ROCM_AITER_UNIFIED_ATTN" if current_platform.is_rocm() else "FLASH_ATTN"
     return f"pass --attention-backend TRITON_ATTN or {other}"
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vllm_patches.spans.planning.block_sizes import BlockSizes
 from vllm_patches.spans.planning.step import Step
+from vllm_patches.spans.vllm_hooks import mla
 from vllm_patches.spans.vllm_hooks.interfaces import InputBatch, ModelRunner, ModelRunnerOutput
 
 if TYPE_CHECKING:
@@ -47,8 +48,13 @@ class Scorer:
         self._queries: dict[tuple[str, str], Tensor] = {}
         for layer in self._layers:
             # On the object, because every attention backend has a class of its own.
-            impl = self._attention[layer.name].impl
-            impl.forward = functools.partial(self._keep_queries, layer.name, impl.forward)
+            attention = self._attention[layer.name]
+            if mla.is_latent(attention):
+                forward = attention.forward_impl
+                attention.forward_impl = functools.partial(self._keep_mla_queries, layer.name, forward)
+            else:
+                impl = attention.impl
+                impl.forward = functools.partial(self._keep_queries, layer.name, impl.forward)
         if self._layers:
             runner.prompt_logprobs_worker.span_scorer = self
 
@@ -97,6 +103,12 @@ class Scorer:
             self._queries[request_id, name] = queries * scale
         return forward(attention, query, *args, **kwargs)
 
+    def _keep_mla_queries(self, name: str, forward: Original, q: "Tensor", *args: Any, **kwargs: Any) -> Any:
+        """As they come, since they are several times as large once they fit the latent cache."""
+        for request_id, tokens in self._in_batch.items():
+            self._queries[request_id, name] = q[tokens].clone()
+        return forward(q, *args, **kwargs)
+
     def _score(self, request_id: str, step: Step) -> "Tensor":
         import numpy as np
         import torch
@@ -113,6 +125,8 @@ class Scorer:
         scores = torch.zeros(len(positions), device=slots.device)
         for layer in self._layers:
             attention, queries = self._attention[layer.name], self._queries[request_id, layer.name]
+            if mla.is_latent(attention):
+                queries = mla.latent_queries(attention, queries)
             if layer.cache.element_size() == 1:
                 queries = queries * attention._k_scale
             scores += attention_received(layer, queries, slots[layer.group], _window_of(attention))

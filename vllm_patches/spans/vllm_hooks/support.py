@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from vllm_patches.spans.fallbacks import FallbackReason
-from vllm_patches.spans.vllm_hooks import interfaces, speculation
+from vllm_patches.spans.vllm_hooks import interfaces, mla, speculation
 from vllm_patches.spans.vllm_hooks.outputs import unqueued_request
 
 _CACHE_TYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")
@@ -24,8 +24,8 @@ def in_config(config: Any) -> Iterator[Obstacle]:
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     if model.runner_type != "generate" or model.is_encoder_decoder or getattr(model, "is_diffusion", False):
         yield Obstacle(FallbackReason.MODEL, "the model is not a causal decoder")
-    if model.use_mla or getattr(model.hf_text_config, "kv_lora_rank", None):
-        yield Obstacle(FallbackReason.MLA, "the model uses multi-head latent attention (MLA)")
+    if problem := mla.why_not_spliced(config):
+        yield Obstacle(FallbackReason.MLA, problem)
     if (
         model.uses_mrope
         and model.multimodal_config

@@ -15,7 +15,12 @@ from vllm_patches.spans.vllm_hooks import flashinfer_prefill, monitors, mrope
 from vllm_patches.spans.vllm_hooks.drafter import Drafter
 from vllm_patches.spans.vllm_hooks.effect import PATCH_NAME
 from vllm_patches.spans.vllm_hooks.interfaces import ModelRunner, RunnerRequests, Worker
-from vllm_patches.spans.vllm_hooks.layers import cache_layers, require_attributes, rotary_frequencies
+from vllm_patches.spans.vllm_hooks.layers import (
+    cache_layers,
+    expands_contexts,
+    require_attributes,
+    rotary_frequencies,
+)
 from vllm_patches.spans.vllm_hooks.probe import Scorer
 from vllm_patches.spans.vllm_hooks.self_check_pass import compute_repeated_prompt
 from vllm_patches.spans.vllm_hooks.worker import attach, lost_wrapper
@@ -53,7 +58,11 @@ def _prepare(worker: Worker, block_sizes: BlockSizes) -> Report:
     ropes = rope.candidates([found for model in models for found in rotary_frequencies(model)])
     layers = [calibrate(layer, ropes, trial) for layer in cache_layers(runner, block_sizes)]
     splicer, report = verify(layers, trial)
-    report = dataclasses.replace(report, max_context_tokens=flashinfer_prefill.max_context_tokens(runner))
+    report = dataclasses.replace(
+        report,
+        max_context_tokens=flashinfer_prefill.max_context_tokens(runner),
+        expands_contexts=expands_contexts(runner),
+    )
 
     def splice(steps: Sequence[Step]) -> None:
         for some in moves(list(map(block_sizes.in_smallest_blocks, steps)), block_sizes.smallest):

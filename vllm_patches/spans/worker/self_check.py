@@ -38,6 +38,8 @@ class Report:
     lost_wrapper: str = ""
     # Extra rows must keep a step's rows times its longest context within this. 0 allows none; None, any.
     max_context_tokens: int | None = None
+    # Whether attention expands each row's whole context, as most backends for MLA do.
+    expands_contexts: bool = False
 
 
 def verify(layers: Sequence[Layer], moves: Moves) -> tuple[Splicer, Report]:
