@@ -45,8 +45,12 @@ class Machine(RuleBasedStateMachine):
         reserve=st.booleans(),
     )
     def start(self, blocks, seqs, budget, threshold, policy, is_async, reserve):
+        from tests.spans.drafting_simulation import DraftingSimulation
         from tests.spans.simulation import Simulation, make_scheduler
 
+        self.is_drafting = self.configs[0].speculative_config is not None
+        # The longest request must fit by itself, and so must its drafts.
+        blocks += self.is_drafting
         self.depth = 2 if is_async else 1
         self.scheduler = make_scheduler(
             *self.configs,
@@ -59,7 +63,7 @@ class Machine(RuleBasedStateMachine):
             async_scheduling=is_async,
             scheduler_reserve_full_isl=reserve,
         )
-        self.sim = Simulation(self.scheduler)
+        self.sim = (DraftingSimulation if self.is_drafting else Simulation)(self.scheduler)
 
     @rule(
         parts=st.lists(st.integers(0, len(PARTS) - 1), min_size=1, max_size=5),
@@ -93,6 +97,8 @@ class Machine(RuleBasedStateMachine):
                 priority=priority,
                 arrival_time=float(name),
             )
+            if self.is_drafting:
+                self.sim.adopt(request)
             edges = [edge for edge in edges if edge <= len(case.tokens)]
             holes = list(zip(edges[::2], edges[1::2], strict=False))
             request.load = (min(loaded, (len(case.tokens) - 1) // 16) * 16, holes, load_async)
@@ -185,12 +191,23 @@ class Machine(RuleBasedStateMachine):
 def test_every_read_is_right_budgets_hold_and_everything_ends(monkeypatch, tiny, model, connector):
     with engine(tiny(model), max_model_len=256) as llm:
         configs = (scheduler_of(llm).vllm_config, scheduler_of(llm).kv_cache_config)
+    explore(monkeypatch, configs, connector, EXAMPLES)
+
+
+@pytest.mark.parametrize(("method", "connector"), [("draft_model", True), ("eagle", False)])
+def test_with_a_drafter_no_lookahead_slot_is_missing_or_read(
+    monkeypatch, drafting_configs, method, connector
+):
+    explore(monkeypatch, drafting_configs(method), connector, EXAMPLES // 2)
+
+
+def explore(monkeypatch, configs, connector, num_examples):
     seen, copy = Counter(), CachedRuns.copy
     monkeypatch.setattr(CachedRuns, "copy", lambda *args: seen.update(["cached runs"]) or copy(*args))
     run_state_machine_as_test(
         seed(0)(lambda: Machine(configs, connector, seen)),
         settings=settings(
-            max_examples=EXAMPLES,
+            max_examples=num_examples,
             stateful_step_count=20,
             deadline=None,
             database=None,
