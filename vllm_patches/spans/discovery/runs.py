@@ -1,0 +1,243 @@
+"""From a prompt's matches to its runs: stretches that should be whole documents or messages.
+
+A match is rarely a document as it stands. It reaches into the neighbours as far as they happen to agree, it
+holds two documents if they were neighbours before, and boilerplate matches although it is only a part of one:
+
+    prompt     | header  text A | header  text B | header  new text |
+    matches    [---------------------]
+                             [------------------------]
+                                                 [-----]
+    runs       [---------------] [--------------] [----]
+
+So the prompt is cut only where one match gives way to another, since both sides have then been seen apart. An
+edge found in that way is firm. Runs are handed on from prompt to prompt, and one with firm edges stays as it
+is whatever its neighbours are. One without, like the last header above, grows once its document comes again.
+"""
+
+import bisect
+import itertools
+import statistics
+from collections.abc import Iterator, Sequence
+
+from vllm_patches.spans.discovery.boundaries import Boundaries, Level
+from vllm_patches.spans.discovery.history import Match, Run
+from vllm_patches.spans.planning.intervals import Interval
+from vllm_patches.spans.planning.repair import MAX_QUESTION_TOKENS
+
+MIN_TOKENS = 48
+# Between two documents there may be this many tokens that change, such as a number or a score.
+_MAX_SEPARATOR = 24
+# How far a match is taken to reach, by chance, into the text before it and into the text after it. Documents
+# begin alike more often than they end alike, and a title must not be cut off.
+_START_REACH, _END_REACH = 6, 32
+# Two documents that were neighbours are told from one with paragraphs by having at least this share of the
+# usual length each.
+_SHARE_OF_USUAL_LENGTH = 0.6
+# How many of the matches that start near another's end are looked at.
+_MAX_SUCCESSORS = 4
+
+
+def settle(
+    matches: Sequence[Match], inherited: Sequence[Run], boundaries: Boundaries, first: int
+) -> list[Run]:
+    """The runs, in order and without overlap.
+
+    `matches` are in order, and `inherited` are the runs of earlier prompts within them. The text before
+    `first` needs no spans, since it continues an earlier prompt.
+    """
+    junctions = sorted(_junctions(matches, boundaries))
+    partings = [boundaries.first_strongest(low, high) for high, low in junctions if low <= high]
+    cutter = _Cutter(_known_runs(inherited, sorted(partings)), boundaries)
+    outer = _outermost(matches)
+    cuts = partings + [first] * any(one.start <= first - MIN_TOKENS and one.start == 0 for one in outer)
+    pieces = list(cutter.pieces(outer, cuts))
+    # If the prompt's very end has been sent before, the question is somewhere in the last piece.
+    ending = pieces.pop() if pieces and any(one.end == boundaries.num_tokens for one in matches) else None
+    runs = [run for piece in pieces for run in cutter.runs_in(*piece)]
+    if ending:
+        runs += cutter.runs_before_question(*ending, first)
+    places = sorted(place for junction in junctions for place in junction)
+    runs = [_with_firm_edges(run, places, boundaries) for run in runs]
+    return _neighbours_parted(runs, {run[:2] for run in inherited}, boundaries)
+
+
+def _outermost(matches: Sequence[Match]) -> list[Match]:
+    """Without those that lie within a longer one, or nearly so."""
+    outer: list[Match] = []
+    for match in matches:
+        while outer and match.start < outer[-1].start + _END_REACH and _length(match) > _length(outer[-1]):
+            outer.pop()
+        if not outer or match.end > outer[-1].end + _END_REACH:
+            outer.append(match)
+    return outer
+
+
+def _length(one: Match | Run) -> int:
+    return one.end - one.start
+
+
+def _junctions(matches: Sequence[Match], boundaries: Boundaries) -> Iterator[Interval]:
+    """Where one match ends, and where another starts, for the pairs that seem to be two documents."""
+    starts = [match.start for match in matches]
+    for left in matches:
+        index = bisect.bisect_left(starts, max(left.end - MIN_TOKENS, left.start + _END_REACH))
+        for right in matches[index : index + _MAX_SUCCESSORS]:
+            low, high = sorted((left.end, right.start))
+            is_next = right.start <= left.end + _MAX_SEPARATOR and right.end >= left.end + _END_REACH
+            # Such a pair is one earlier text, with a few tokens changed.
+            is_edit = abs(left.shift - right.shift) <= _MAX_SEPARATOR
+            if is_next and not is_edit and boundaries.level(low - 2 * _START_REACH, high + 2) >= Level.MARKUP:
+                yield left.end, right.start
+
+
+def _known_runs(inherited: Sequence[Run], partings: Sequence[int]) -> list[Run]:
+    """Without those that have turned out to be two documents. Of two that overlap, the longer stays."""
+    known: list[Run] = []
+    for run in sorted(inherited):
+        low, high = (
+            bisect.bisect(partings, place) for place in (run.start + _END_REACH, run.end - _END_REACH)
+        )
+        if low < high:
+            continue
+        if known and known[-1][:2] == run[:2]:
+            known[-1] = run._replace(firm_end=run.firm_end or known[-1].firm_end)
+        elif not known or known[-1].end <= run.start:
+            known.append(run)
+        elif _length(run) > _length(known[-1]):
+            known[-1] = run
+    return known
+
+
+class _Cutter:
+    """Cuts matches into runs, and never through a known run."""
+
+    def __init__(self, known: Sequence[Run], boundaries: Boundaries) -> None:
+        self._known, self._boundaries = known, boundaries
+        self._starts, self._ends = [run.start for run in known], [run.end for run in known]
+
+    def pieces(self, outer: Sequence[Match], cuts: Sequence[int]) -> Iterator[Interval]:
+        """The matches without overlap, and cut at firm edges and at `cuts`."""
+        firm = [run.start for run in self._known if run.firm_start]
+        firm += [run.end for run in self._known if run.firm_end]
+        cuts = sorted({*firm, *(cut for cut in cuts if not self._around(cut))})
+        start = 0
+        for match, following in itertools.zip_longest(outer, outer[1:]):
+            start, end = max(start, match.start), match.end
+            if following and following.start < end:
+                end = self._cut_in_overlap(max(following.start, start), end)
+            inside = cuts[bisect.bisect_right(cuts, start) : bisect.bisect_left(cuts, end)]
+            yield from itertools.pairwise([start, *inside, end])
+            start = end
+
+    def runs_in(self, start: int, end: int) -> list[Run]:
+        if end - start < MIN_TOKENS:
+            return []
+        if same := self._same_as_known(start, end):
+            return same
+        return [
+            run
+            for message in self._messages(start, end)
+            for run in self._same_as_known(*message) or self._trimmed(*message)
+        ]
+
+    def runs_before_question(self, start: int, end: int, first: int) -> list[Run]:
+        """A new run is made of the last message only if it is most of what has to be computed."""
+        runs = self.runs_in(start, end)
+        question = self._boundaries.num_tokens - MAX_QUESTION_TOKENS
+        if not runs or runs[-1] in self._known or runs[-1].end <= question:
+            return runs
+        last = runs.pop()
+        if known := self._within(last.start, end):
+            return runs + known
+        is_most = 2 * (end - last.start) > end - first
+        return runs + self._trimmed(last.start, question) if is_most else runs
+
+    def _cut_in_overlap(self, low: int, high: int) -> int:
+        """A long overlap is the end of one document and the start of the next, so its middle is preferred."""
+        level = self._boundaries.level(low, high)
+        cuts: list[int] = []
+        for place in self._boundaries.inside(low - 1, high + 1, level):
+            if not cuts or place >= cuts[-1] + MIN_TOKENS:
+                cuts.append(place)
+        cut = cuts[(len(cuts) - 1) // 2]
+        if run := self._around(cut):
+            if run.end <= high and (run.firm_end or run.end <= cut + _END_REACH):
+                return run.end
+            if run.start >= low and (run.firm_start or run.start >= cut - _END_REACH):
+                return run.start
+        return cut
+
+    def _messages(self, start: int, end: int) -> Iterator[Interval]:
+        """Each long message by itself, and short ones together until they are long enough."""
+        cuts = [cut for cut in self._boundaries.inside(start, end, Level.MESSAGE) if not self._around(cut)]
+        for low, high in itertools.pairwise([start, *cuts, end]):
+            if high - low >= MIN_TOKENS:
+                yield start, low
+                yield low, high
+                start = high
+            elif high - start >= 2 * MIN_TOKENS:
+                yield start, high
+                start = high
+        yield start, end
+
+    def _same_as_known(self, start: int, end: int) -> list[Run]:
+        """The known runs in a piece, if it has too little else to be a longer document."""
+        known = self._within(start, end)
+        is_same = known and max(known[0].start - start, end - known[-1].end) < MIN_TOKENS
+        return known if is_same and len(known) == 1 else []
+
+    def _trimmed(self, start: int, end: int) -> list[Run]:
+        if end - start < MIN_TOKENS:
+            return []
+        start = self._boundaries.first_strongest(start, start + _START_REACH, Level.LINE)
+        end = self._boundaries.last_strongest(end - _END_REACH, end, Level.LINE)
+        start, end = self._boundaries.stripped(start, end)
+        return [Run(start, end)] if end - start >= MIN_TOKENS else []
+
+    def _within(self, start: int, end: int) -> list[Run]:
+        return list(
+            self._known[bisect.bisect_left(self._starts, start) : bisect.bisect_right(self._ends, end)]
+        )
+
+    def _around(self, place: int) -> Run | None:
+        index = bisect.bisect_left(self._starts, place) - 1
+        return self._known[index] if index >= 0 and place < self._ends[index] else None
+
+
+def _with_firm_edges(run: Run, junctions: Sequence[int], boundaries: Boundaries) -> Run:
+    def is_firm(edge: int) -> bool:
+        low, high = (
+            bisect.bisect_left(junctions, edge - _END_REACH),
+            bisect.bisect(junctions, edge + _END_REACH),
+        )
+        return low < high or boundaries.level(edge - _START_REACH, edge + 1) == Level.MESSAGE
+
+    return Run(run.start, run.end, run.firm_start or is_firm(run.start), run.firm_end or is_firm(run.end))
+
+
+def _neighbours_parted(runs: list[Run], known: set[Interval], boundaries: Boundaries) -> list[Run]:
+    """Cut a new run at the separator that stands between this prompt's documents, if few have one inside."""
+    separators = [
+        boundaries.level(left.end, right.start)
+        for left, right in itertools.pairwise(runs)
+        if left.firm_end and right.firm_start and right.start - left.end <= 2 * _MAX_SEPARATOR
+    ]
+    level = min((level for level in separators if level >= Level.LINE), default=Level.MESSAGE)
+    if level == Level.MESSAGE or all(run[:2] in known for run in runs):
+        return runs
+    cuts = [boundaries.inside(run.start, run.end, level) for run in runs]
+    lengths = [run.end - run.start for run, inside in zip(runs, cuts, strict=True) if not inside]
+    if 2 * len(lengths) < len(runs):
+        return runs
+    shortest = max(MIN_TOKENS, _SHARE_OF_USUAL_LENGTH * statistics.median(lengths))
+    parted = []
+    for run, inside in zip(runs, cuts, strict=True):
+        start = run.start
+        for cut in () if run[:2] in known else inside:
+            if min(cut - start, run.end - cut) >= shortest:
+                parted.append(Run(*boundaries.stripped(start, cut), run.firm_start and start == run.start))
+                start = cut
+        parted.append(
+            Run(*boundaries.stripped(start, run.end), run.firm_start and start == run.start, run.firm_end)
+        )
+    return [run for run in parted if run.end - run.start >= MIN_TOKENS]
