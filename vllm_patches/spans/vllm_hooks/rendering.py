@@ -5,6 +5,7 @@ truncated, and what it was before its images were expanded.
 """
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 import sys
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 from vllm_patches.core.log import logger
 from vllm_patches.spans import settings
 from vllm_patches.spans.fallbacks import FallbackReason
-from vllm_patches.spans.prompt import chat, ignored, media, placement
+from vllm_patches.spans.prompt import chat, entries, ignored, media, placement
 from vllm_patches.spans.prompt.fences import Fences
 from vllm_patches.spans.prompt.markers import Markers
 from vllm_patches.spans.prompt.tokenizer import count_tokens_up_to
@@ -56,12 +57,12 @@ def render_chat(
     result = original(self, [one.messages for one in chats], chat_params, tok_params, *args, **kwargs)
     for one, prompt in zip(chats, result[1], strict=True):
         one.note_how_it_was_sent(prompt)
-        if one.parts and (fenced := one.fenced_messages(prompt)):
-            try:
-                rendered = self.render_messages(fenced, chat_params)[1]
-            except Exception:
-                rendered = {}
-            one.place_parts(prompt, rendered.get("prompt"))
+        if one.may_have_spans and (renderings := one.fenced_renderings(prompt)):
+            texts = []
+            with contextlib.suppress(Exception):
+                for messages, params in renderings:
+                    texts.append(self.render_messages(messages, params)[1].get("prompt"))
+            one.place_parts(prompt, *texts)
     return result
 
 
@@ -78,12 +79,12 @@ async def render_chat_async(
     result = await original(self, [one.messages for one in chats], chat_params, tok_params, *args, **kwargs)
     for one, prompt in zip(chats, result[1], strict=True):
         one.note_how_it_was_sent(prompt)
-        if one.parts and (fenced := await in_thread(self, one.fenced_messages, prompt)):
-            try:
-                rendered = (await self.render_messages_async(fenced, chat_params))[1]
-            except Exception:
-                rendered = {}
-            await in_thread(self, one.place_parts, prompt, rendered.get("prompt"))
+        if one.may_have_spans and (renderings := await in_thread(self, one.fenced_renderings, prompt)):
+            texts = []
+            with contextlib.suppress(Exception):
+                for messages, params in renderings:
+                    texts.append((await self.render_messages_async(messages, params))[1].get("prompt"))
+            await in_thread(self, one.place_parts, prompt, *texts)
     return result
 
 
@@ -203,6 +204,11 @@ class _Chat:
         self._fences = Fences()
         self.messages = [with_content_as_list(message) for message in messages]
         self.parts = chat.candidates(self.messages, self._auto_min_tokens, carried_parts.get()(self.messages))
+        # Entries are found only in a text, and by its tokens' offsets.
+        has_offsets = getattr(renderer.tokenizer, "is_fast", False)
+        arguments = chat_params.chat_template_kwargs
+        self._entries = entries.Entries(arguments, self._auto_min_tokens * has_offsets, self._fences)
+        self.may_have_spans = bool(self.parts or self._entries)
         report(ignored.in_messages(self.messages))
 
     def note_how_it_was_sent(self, prompt: dict[str, Any]) -> None:
@@ -210,32 +216,46 @@ class _Chat:
         if prompt["type"] == "multimodal":
             prompt[SENT_TOKENS] = None
 
-    def fenced_messages(self, prompt: dict[str, Any]) -> list[object] | None:
-        """The messages for a second rendering, or None if there is nothing to place."""
+    def fenced_renderings(self, prompt: dict[str, Any]) -> list[tuple[list[object], Any]]:
+        """The messages and parameters to render for `place_parts`. Empty if there is nothing to place."""
         tokenizer, minimum = self._renderer.get_tokenizer(), self._auto_min_tokens
         self.parts = [
             part
             for part in self.parts
             if part.marker or count_tokens_up_to(tokenizer, part.text, minimum) >= minimum
         ]
-        if not self.parts:
-            return None
+        if not self.parts and not self._entries:
+            return []
         if prompt["type"] not in ("token", "multimodal"):
             self._note_markers(prompt, Markers(fallback=FallbackReason.PROMPT_EMBEDS))
-            return None
+            return []
         fenced = self._fences.around_parts(self.messages, self.parts)
-        return fenced if prompt["type"] == "token" else list(map(media.text_only, fenced))
+        renderings = [(fenced, self._entries.with_documents_fenced(tokenizer))]
+        if with_tools := self._entries.with_tools_fenced():
+            renderings.append((self.messages, with_tools))
+        return [
+            (
+                messages if prompt["type"] == "token" else list(map(media.text_only, messages)),
+                dataclasses.replace(self._chat_params, chat_template_kwargs=arguments),
+            )
+            for messages, arguments in renderings
+        ]
 
-    def place_parts(self, prompt: dict[str, Any], fenced_text: str | None) -> None:
-        """`fenced_text` is the second rendering, or None if it failed or gave only tokens."""
+    def place_parts(
+        self, prompt: dict[str, Any], fenced_text: str | None = None, with_tools_fenced: str | None = None
+    ) -> None:
+        """Takes the texts of `fenced_renderings`. Each is None if it failed or gave only tokens."""
         tokenizer, tokens = self._renderer.get_tokenizer(), list(prompt["prompt_token_ids"])
         side = prompt[TRUNCATION].side if TRUNCATION in prompt else None
         try:
             has_offsets = getattr(tokenizer, "is_fast", False)
+            text, places = self._fences.remove(fenced_text or "")
+            if with_tools_fenced:
+                places = entries.merged(places, self._entries.tool_places(tokenizer, with_tools_fenced, text))
             if fenced_text and has_offsets and prompt["type"] == "token":
-                spans = placement.by_place(tokenizer, tokens, *self._fences.remove(fenced_text), side)
+                spans = placement.by_place(tokenizer, tokens, text, places, side)
             elif fenced_text and has_offsets and not side:
-                spans = placement.beside_media(tokenizer, tokens, *self._fences.remove(fenced_text))
+                spans = placement.beside_media(tokenizer, tokens, text, places)
             else:
                 spans = placement.by_order(tokenizer, tokens, [part.text for part in self.parts], side)
         except Exception as error:
@@ -244,7 +264,9 @@ class _Chat:
         self._note_markers(prompt, Markers(spans, fallback=None if spans else FallbackReason.PART_NOT_FOUND))
 
     def _note_markers(self, prompt: dict[str, Any], markers: Markers) -> None:
-        prompt[CHAT_MARKERS] = ChatMarkers(markers, any(part.marker for part in self.parts))
+        # Entries that are short, or that the template leaves out, are no failure.
+        if markers.spans or self.parts:
+            prompt[CHAT_MARKERS] = ChatMarkers(markers, any(part.marker for part in self.parts))
 
     def _count_as_sent(self, side: Side) -> int | None:
         if side == "right":
