@@ -8,6 +8,7 @@ import pytest
 
 # Files under tests/spans.
 FILES = {
+    "test_block_sizes.py",
     "test_connectors.py",
     "test_kernel.py",
     "test_latent.py",
@@ -20,6 +21,7 @@ FILES = {
     "test_scheduling.py",
     "test_serve_command.py",
     "test_settings.py",
+    "test_vision.py",
 }
 LEFT_OUT = {
     "test_two_workers_choose_what_one_does": "needs two GPUs",

@@ -23,6 +23,8 @@ _GROUPED = {"num_key_value_heads": 2, "head_dim": 32}
 _ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 48}
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 
+_GEMMA4 = _GROUPED | _ALTERNATING | {"global_head_dim": 64, "hidden_size_per_layer_input": 0}
+
 
 def _rope(kind="default", theta=10000.0, **more):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": theta, **more}}
@@ -85,6 +87,18 @@ ARCHITECTURES = {
     "glm": ("glm", _GROUPED),
     "glm4": ("glm4", _GROUPED),
     "gemma3": ("gemma3_text", _GROUPED | _ALTERNATING | {"rope_parameters": _TWO_BASES}),
+    # As the larger sizes: the full layers have the least KV, and so the longer blocks.
+    "gemma4": (
+        "gemma4_text",
+        _GEMMA4 | {"num_key_value_heads": 4, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
+    # As E2B and E4B: the sliding layers have the longer blocks, and later layers read earlier ones' KV.
+    "gemma4-e": (
+        "gemma4_text",
+        _GEMMA4
+        | {"num_hidden_layers": 4, "layer_types": _ALTERNATING["layer_types"] * 2, "num_kv_shared_layers": 2}
+        | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 512},
+    ),
     "smollm3": ("smollm3", _GROUPED | {"no_rope_layers": [1, 0]}),
     "llama4": (
         "llama4_text",
@@ -107,7 +121,6 @@ ARCHITECTURES = {
         {"original_max_position_embeddings": 4096}
         | _rope("longrope", short_factor=[1.0] * 16, long_factor=[2.0] * 16),
     ),
-    "m-rope": ("qwen2_vl", {"num_key_value_heads": 2} | _rope(mrope_section=[4, 6, 6])),
     "deepseek-v3": ("deepseek_v3", _LATENT | _DEEPSEEK_YARN),
     "deepseek-v3-without-q-lora": ("deepseek_v3", _LATENT | _DEEPSEEK_YARN | {"q_lora_rank": None}),
     "glm-4.7-flash": ("glm4_moe_lite", _LATENT | {"qk_nope_head_dim": 192, "v_head_dim": 256} | _rope()),
@@ -143,17 +156,15 @@ def build(name, folder, chat=False):
         tokenizer.save_pretrained(folder)
         options["vocab_size"] = len(tokenizer)
     torch.manual_seed(0)
-    auto = transformers.AutoModelForCausalLM
-    if model_type == "qwen2_vl":
-        auto = transformers.AutoModelForImageTextToText
-        options = {
-            "text_config": options,
-            "vision_config": {"depth": 1, "embed_dim": 64, "num_heads": 2, "hidden_size": 128},
-        }
-    model = auto.from_config(transformers.AutoConfig.for_model(model_type, **options))
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(model_type, **options)
+    )
     for parameter_name, parameter in model.named_parameters():
         if parameter_name.endswith("sinks"):
             parameter.data.normal_(2.0, 1.0)
+        if model_type == "gemma4_text" and parameter_name.endswith("k_norm.weight"):
+            # Gemma 4 does not scale its attention scores. Trained weights do that here.
+            parameter.data.fill_(0.25)
     model.save_pretrained(folder)
     return str(folder)
 

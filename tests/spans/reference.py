@@ -9,10 +9,12 @@ import transformers
 
 
 class Reference:
+    model_class = transformers.AutoModelForCausalLM
+
     def __init__(self, model, anchor, revision=None):
         config = transformers.AutoConfig.from_pretrained(model, revision=revision)
         eager = config.model_type in ("gpt_oss", "gptj", "llama4_text")
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+        self.model = self.model_class.from_pretrained(
             model, revision=revision, dtype=torch.float32, attn_implementation="eager" if eager else "sdpa"
         )
         self.anchor = anchor
@@ -49,7 +51,7 @@ class Reference:
         sees = torch.where(is_prompt, in_prompt[None].bool(), sequence[:, None] == sequence[None])
         sees &= position[:, None] >= position[None]
 
-        config = self.model.config
+        config = self.model.config.get_text_config()
         masks = {"full_attention": sees}
         if window := getattr(config, "sliding_window", None):
             masks["sliding_attention"] = sees & (position[:, None] - window < position[None])
@@ -64,11 +66,14 @@ class Reference:
             else masks.get("sliding_attention", masks["full_attention"])
         )
         # GPT-J looks positions up in a table, so none may be negative. A common shift changes nothing.
-        positions = (position + len(self.anchor))[None]
+        positions = self._rotary_positions(tokens, spans, position, sequence) + len(self.anchor)
         output = self.model(
             ids[None], attention_mask=mask, position_ids=positions, logits_to_keep=len(generated), **options
         )
         return output, position
+
+    def _rotary_positions(self, tokens, spans, position, sequence):
+        return position[None]
 
     def error(self, output, spans, gap):
         """The largest difference in any top log-probability of a vLLM output, at any step."""

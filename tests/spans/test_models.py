@@ -113,7 +113,6 @@ def test_under_torch_compile(tiny):
     [
         ("dynamic-rope", "length_dependent_rope", "depends on the length", {}),
         ("long-rope", "length_dependent_rope", "depends on the length", {}),
-        ("m-rope", "mrope", "M-RoPE", {}),
         ("mla", "mla", "MLA", {"VLLM_MLA_DISABLE": "1"}),
         ("mamba-hybrid", "mamba", "Mamba", {}),
     ],

@@ -48,7 +48,7 @@ class TestSmolLM:
         assert content[0] == marked(SECOND)[0], "the caller's messages were changed"
 
 
-def test_promise_7_a_chat_with_an_image_is_exact_and_counted(real_vllm, tmp_path):
+def test_promise_7_without_chunked_prefill_a_chat_with_an_image_is_exact_and_counted(real_vllm, tmp_path):
     from PIL import Image
     from vllm import SamplingParams
 
@@ -56,7 +56,7 @@ def test_promise_7_a_chat_with_an_image_is_exact_and_counted(real_vllm, tmp_path
 
     image = {"type": "image_pil", "image_pil": Image.new("RGB", (16, 16), "teal")}
     params = SamplingParams(temperature=0, max_tokens=3, logprobs=10)
-    with engine(build_with_vision(tmp_path)) as llm:
+    with engine(build_with_vision(tmp_path), enable_chunked_prefill=False) as llm:
 
         def ask(*content):
             assert llm.reset_prefix_cache()
