@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from vllm_patches.bench import command as bench
 from vllm_patches.cli import run, status, version
 from vllm_patches.cli.doctor import command as doctor
+from vllm_patches.cli.spans import command as spans
 
 _COMMANDS = {
     "status": (status.add_arguments, "import what the patches change, and report on each"),
     "doctor": (doctor.add_arguments, "check that spans work on a running server"),
+    "spans": (spans.add_arguments, "load, list and remove a running server's stored documents"),
     "run": (run.add_arguments, "run a command whose Pythons are patched as they import vLLM"),
     "hook-path": (run.add_hook_path_arguments, "print the folder to put on PYTHONPATH in place of run"),
     "bench": (bench.add_arguments, "measure the span cache's speed and quality"),

@@ -14,5 +14,5 @@ PATCH = Patch(
     default=False,
     aliases=["VLLM_V1_SPANS_ENABLED"],
     settings=settings.ALL,
-    targets=targets.ALL,
+    targets=(*targets.ALL, targets.ROUTES),
 )

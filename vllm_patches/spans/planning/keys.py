@@ -47,6 +47,11 @@ class Document:
             self.hashes.append(parent)
         self.key: bytes = parent
 
+    @property
+    def own_hashes(self) -> list[bytes]:
+        """Those past the anchor's shared blocks. Nothing is spliced from the others."""
+        return self.hashes[len(self.shared.hashes) if self.shared else 0 :]
+
 
 class HashedTokens(Protocol):
     """What vLLM shows to a block hasher."""

@@ -40,6 +40,9 @@ class Request(Protocol):
     def extra_args(self) -> Mapping[str, object]: ...
 
     @property
+    def cache_salt(self) -> str | None: ...
+
+    @property
     def lora(self) -> Lora | None: ...
 
     @property

@@ -1,13 +1,16 @@
 """What the span cache has done, as counted in the engine: for `cached_tokens`, the metrics and the log."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from vllm_patches.core.log import logger
 from vllm_patches.spans import settings
 from vllm_patches.spans.fallbacks import FallbackReason
 from vllm_patches.spans.planning.intervals import clip, count_tokens
+from vllm_patches.spans.planning.keys import Document
 from vllm_patches.spans.planning.segments import SplicedSegment
+from vllm_patches.spans.scheduler.interfaces import Request
 from vllm_patches.spans.scheduler.request_state import RequestState
 from vllm_patches.spans.store.sources import Source
 
@@ -28,6 +31,8 @@ class SpanCacheStats:
         self.counts: Counter[str] = Counter()
         self.logged_reasons: set[FallbackReason] = set()
         self._requests: defaultdict[str, _RequestStats] = defaultdict(_RequestStats)
+        # Told once of each span that a request splices, and whether it was a hit.
+        self.on_splice: Callable[[Request, Document, bool], None] | None = None
         self._has_logged_failed_probe = False
         self._debug = settings.DEBUG.read()
 
@@ -77,7 +82,10 @@ class SpanCacheStats:
         own = self._requests[state.request.request_id]
         if copied.span not in own.counted_spans:
             own.counted_spans.add(copied.span)
-            self.counts["misses" if state.plan.documents[copied.span].key in own.missed else "hits"] += 1
+            document = state.plan.documents[copied.span]
+            self.counts["misses" if document.key in own.missed else "hits"] += 1
+            if self.on_splice:
+                self.on_splice(state.request, document, document.key not in own.missed)
         if not state.plan.probe:
             self._record_reuse(state, copied)
 

@@ -9,7 +9,7 @@ from vllm_patches.spans.scheduler import leases
 from vllm_patches.spans.scheduler.request_state import RequestState
 from vllm_patches.spans.scheduler.stats import SpanCacheStats
 from vllm_patches.spans.store.pool import Pool
-from vllm_patches.spans.store.sources import Sources, block_ids
+from vllm_patches.spans.store.sources import Source, Sources, block_ids
 
 
 class StepBuilder:
@@ -22,9 +22,7 @@ class StepBuilder:
         rows = [Row(start, end) for start, end in walk.runs]
         for key, end in proposal.source_ends.items():
             source = self._sources.leased[key]
-            start, tokens = source.num_computed_tokens, source.document.tokens
-            tables = block_ids(source.tables_with_anchor())
-            rows.append(Row(start, end, tokens[start:end], tables, *tokens[end : end + 1]))
+            rows.append(source_row(source, end))
             self._stats.record_source_work(state, source, end)
             self._sources.advance(source, end)
         if not rows:
@@ -64,6 +62,11 @@ class StepBuilder:
             elif isinstance(segment, CachedSegment) and state.cached_runs:
                 copies.append(state.cached_runs.copy(segment))
         return copies
+
+
+def source_row(source: Source, end: int) -> Row:
+    start, tokens = source.num_computed_tokens, source.document.tokens
+    return Row(start, end, tokens[start:end], block_ids(source.tables_with_anchor()), *tokens[end : end + 1])
 
 
 def num_final_tokens(plan: Plan, proposal: Proposal) -> int:

@@ -69,6 +69,10 @@ class RequestAdapter:
         return params.extra_args or {} if params else {}
 
     @property
+    def cache_salt(self) -> str | None:
+        return self._request.cache_salt
+
+    @property
     def lora(self) -> Lora | None:
         return lora_of(self._request)
 

@@ -17,7 +17,7 @@ from vllm_patches.core.log import logger
 from vllm_patches.spans import settings
 from vllm_patches.spans.scheduler.audit import BUSY_CHUNK, IDLE_CHUNK, Answer, AuditQueue, Chunk, Drop
 from vllm_patches.spans.scheduler.audit_verdict import NUM_TOP_TOKENS, Sampling, Scores
-from vllm_patches.spans.vllm_hooks import headers, interfaces
+from vllm_patches.spans.vllm_hooks import interfaces
 from vllm_patches.spans.vllm_hooks.adapters import PoolAdapter, lora_of
 from vllm_patches.spans.vllm_hooks.engine import SpanCache
 from vllm_patches.spans.vllm_hooks.outputs import prefill_only
@@ -177,17 +177,6 @@ class Auditor:
             found = results.prompt_logprobs_dict.get(row_id)
             self.queue.scored(chunk, [] if found is None else _scores(found))
         return output
-
-    def report_when_idle(self, by_client: dict[int, Any]) -> None:
-        """Counts travel on an output, and an idle engine has none. The front end skips an unknown id."""
-        from vllm.v1.engine import EngineCoreOutput
-
-        counts = self._cache.stats.counts
-        if counts and by_client and not self._scheduler.requests:
-            carrier = EngineCoreOutput("\0span-counts", [])
-            headers.put_counts(carrier, {**counts, headers.NO_REQUEST_OUTPUTS: 1})
-            next(iter(by_client.values())).outputs = [carrier]
-            counts.clear()
 
     def allocate_or_make_room(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         blocks = original(*args, **kwargs)

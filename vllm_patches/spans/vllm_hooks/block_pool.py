@@ -30,7 +30,10 @@ def get_new_blocks(original: Original, self: BlockPool, num_blocks: int, *args: 
         self.touch(emptied)
         self.evict_blocks({block.block_id for block in emptied})
         self.free_blocks(emptied)
-    return original(self, num_blocks, *args, **kwargs)
+    blocks = original(self, num_blocks, *args, **kwargs)
+    if inventory := getattr(self, "span_inventory", None):
+        inventory.handed_out(blocks)
+    return blocks
 
 
 def _count_empty(pool: BlockPool, at_most: int) -> int:

@@ -8,6 +8,7 @@ from vllm_patches.core.watch import WrapperWatch
 from vllm_patches.spans.fallbacks import FallbackReason
 from vllm_patches.spans.prompt import markers
 from vllm_patches.spans.scheduler.admission import Admission, Fallback
+from vllm_patches.spans.scheduler.inventory import Inventory
 from vllm_patches.spans.scheduler.planner import Planner
 from vllm_patches.spans.scheduler.request_state import RequestState
 from vllm_patches.spans.scheduler.stats import SpanCacheStats
@@ -16,6 +17,7 @@ from vllm_patches.spans.vllm_hooks.adapters import RequestAdapter, lora_of
 
 if TYPE_CHECKING:
     from vllm_patches.spans.vllm_hooks.audit import Auditor
+    from vllm_patches.spans.vllm_hooks.library import Librarian
 
 # Asking the workers waits for the step that they are running, so a busy engine does it only this often.
 _SECONDS_BETWEEN_WORKER_CHECKS = 5.0
@@ -36,6 +38,8 @@ class SpanCache:
         self.states: dict[str, RequestState] = {}
         self.obstacle: FallbackReason | None = None
         self.auditor: Auditor | None = None
+        self.inventory: Inventory | None = None
+        self.librarian: Librarian | None = None
         self.has_connector = False
         self.lost_wrapper = ""
         self.lost_in_workers: Callable[[], str] = str

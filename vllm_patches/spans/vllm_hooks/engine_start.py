@@ -29,6 +29,7 @@ from vllm_patches.spans.vllm_hooks import (
     connector,
     effect,
     interfaces,
+    library,
     media,
     support,
     targets,
@@ -50,6 +51,7 @@ def initialize_kv_caches(original: Original, self: Any, *args: Any, **kwargs: An
     scheduler_class = self.vllm_config.scheduler_config.get_scheduler_cls()
     if not issubclass(scheduler_class, Scheduler):
         problem = f"its scheduler, {scheduler_class.__name__}, does not extend vLLM's"
+        library.listen(self, None)
         _report(self, Obstacle(FallbackReason.CONFIGURATION, problem))
     return result
 
@@ -61,6 +63,7 @@ def get_kv_connector(original: Original, self: interfaces.Scheduler) -> Any:
             attach_after_missed_start(self, "Scheduler.get_kv_connector")
         else:
             _start(engine, self)
+            library.listen(engine, span_cache_of(self))
     return original(self)
 
 
@@ -98,6 +101,7 @@ def attach(
     cache.has_connector = scheduler.connector is not None
     vars(scheduler.kv_cache_manager)["span_cache"] = cache
     block_pool.attach(scheduler.kv_cache_manager.block_pool)
+    library.attach(cache, rows_cost_memory=max_context_tokens is not None)
     media.attach(cache)
     return cache
 

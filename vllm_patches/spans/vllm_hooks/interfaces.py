@@ -106,6 +106,7 @@ class Request(Protocol):
     mm_features: Sequence[MultiModalFeature]
     kv_transfer_params: Mapping[str, object] | None
     resumable: bool
+    cache_salt: str | None
     lora_request: LoRARequest | None
     trace_headers: Mapping[str, str] | None
     prefill_stats: PrefillStats | None
@@ -131,6 +132,7 @@ class FreeBlockQueue(Protocol):
 @describes("vllm.v1.core.block_pool:BlockPool")
 class BlockPool(Protocol):
     hash_block_size: int
+    blocks: Sequence[Block]
     free_block_queue: FreeBlockQueue
 
     def evict_blocks(self, block_ids: set[int], /) -> None: ...
@@ -214,6 +216,7 @@ class Scheduler(Protocol):
 
     def get_request_counts(self) -> tuple[int, int]: ...
     def has_requests(self) -> bool: ...
+    def has_unfinished_requests(self) -> bool: ...
     def reset_prefix_cache(self) -> bool: ...
     def set_pause_state(self, pause_state: Enum, /) -> None: ...
 

@@ -23,6 +23,14 @@ COUNTERS = {
     "stored_tokens": "Tokens computed for sources.",
     "probed_tokens": "Tokens outside spans that were computed twice: by a probe, and again with the repair.",
     "failed_probes": "Probes without scores, after which the first tokens of each span were repaired.",
+    "evictions": "Stored spans that lost a block of the KV cache to other work.",
+}
+# The engine sends their values, where it sends the increases of counters.
+GAUGES = {
+    "stored_spans": "Spans that are whole in the KV cache.",
+    "stored_blocks": "Blocks of the KV cache that those spans take.",
+    "pinned_spans": "Spans that are pinned.",
+    "pinned_blocks": "Blocks that count against the cap on pins.",
 }
 COUNTERS_BY_REASON = {
     "fallbacks": "Requests with spans that were computed exactly.",
@@ -50,11 +58,12 @@ class Metrics:
     _latest: "Metrics | None" = None
 
     def __init__(self, model_name: str, engines: Collection[int]) -> None:
-        from prometheus_client import REGISTRY
+        from prometheus_client import REGISTRY, Gauge
         from prometheus_client import Counter as PrometheusCounter
 
         # vLLM's own logger unregisters an earlier engine's metrics, but a custom logger need not.
-        for old in Metrics._latest._counters.values() if Metrics._latest else ():
+        latest = Metrics._latest
+        for old in (*latest._counters.values(), *latest._gauges.values()) if latest else ():
             with contextlib.suppress(KeyError):
                 REGISTRY.unregister(old)
         Metrics._latest = self
@@ -64,9 +73,14 @@ class Metrics:
             name: PrometheusCounter(f"vllm:span_cache_{name}", text, labels)
             for name, text in COUNTERS.items()
         }
+        # Each value reaches only one of several API servers.
+        self._gauges: dict[str, Gauge] = {
+            name: Gauge(f"vllm:span_cache_{name}", text, labels, multiprocess_mode="mostrecent")
+            for name, text in GAUGES.items()
+        }
         for engine in engines:
-            for counter in self._counters.values():
-                counter.labels(model_name, engine)
+            for metric in (*self._counters.values(), *self._gauges.values()):
+                metric.labels(model_name, engine)
         for name, text in COUNTERS_BY_REASON.items():
             self._counters[name] = PrometheusCounter(f"vllm:span_cache_{name}", text, [*labels, "reason"])
         for name, (text, label, values) in AUDIT_COUNTERS.items():
@@ -77,12 +91,14 @@ class Metrics:
         self._since_logged: Counter[str] = Counter()
 
     def add(self, counts: Mapping[str, int], engine: int) -> None:
-        self._since_logged.update(counts)
+        self._since_logged.update({key: count for key, count in counts.items() if key not in GAUGES})
         for key, count in counts.items():
             name, *reason = key.split(":")
             # An engine may run a later release of this package, with more counters.
             if name in self._counters:
                 self._counters[name].labels(self._model_name, engine, *reason).inc(count)
+            elif name in self._gauges:
+                self._gauges[name].labels(self._model_name, engine).set(count)
 
     def log(self) -> None:
         if counts := sorted((+self._since_logged).items()):

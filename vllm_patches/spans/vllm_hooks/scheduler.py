@@ -7,7 +7,7 @@ from typing import Any
 from vllm_patches.spans.scheduler import loads
 from vllm_patches.spans.vllm_hooks import effect, engine_start, headers, probe, speculation
 from vllm_patches.spans.vllm_hooks.adapters import is_running
-from vllm_patches.spans.vllm_hooks.engine import has_markers, span_cache_of, state_of
+from vllm_patches.spans.vllm_hooks.engine import SpanCache, has_markers, span_cache_of, state_of
 from vllm_patches.spans.vllm_hooks.interfaces import (
     KVCacheManager,
     ModelRunnerOutput,
@@ -31,6 +31,8 @@ def add_request(original: Original, self: Scheduler, request: Request) -> Any:
 def schedule(original: Original, self: Scheduler, *args: Any, **kwargs: Any) -> Any:
     if cache := span_cache_of(self):
         cache.check_wrappers()
+        if cache.librarian:
+            original = functools.partial(cache.librarian.schedule, original)
         if cache.auditor:
             return cache.auditor.schedule(functools.partial(original, self, *args, **kwargs))
     return original(self, *args, **kwargs)
@@ -54,6 +56,8 @@ def allocate_slots(
     cache = getattr(self, "span_cache", None)
     if cache and cache.auditor and cache.auditor.queue.attempt:
         original = functools.partial(cache.auditor.allocate_or_make_room, original)
+    if cache and cache.librarian:
+        original = functools.partial(cache.librarian.allocate_or_make_room, original)
     # With a connector, the first request with a plan can appear in the middle of a step.
     if not (cache and (cache.states or cache.has_connector)):
         return original(self, request, num_new_tokens, *args, **kwargs)
@@ -81,8 +85,12 @@ def cache_blocks(original: Original, self: KVCacheManager, request: Request, num
 
 def reset_prefix_cache(original: Original, self: KVCacheManager) -> bool:
     """The cache is reset when the weights change, and those decide what a probe chooses."""
+    cache = span_cache_of(self)
+    if cache and cache.librarian:
+        original = functools.partial(cache.librarian.reset_prefix_cache, original)
     was_reset = original(self)
-    if was_reset and (cache := span_cache_of(self)):
+    if was_reset and cache and cache.inventory:
+        cache.inventory.catalogue.pool_was_emptied()
         cache.planner.probes.forget_choices()
     return was_reset
 
@@ -101,13 +109,18 @@ def commit(original: Original, self: Scheduler, scheduler_output: SchedulerOutpu
 
 def preempt(original: Original, self: Scheduler, request: Request, *args: Any, **kwargs: Any) -> Any:
     if (cache := span_cache_of(self)) and (state := state_of(self, request)):
+        if cache.inventory:
+            cache.inventory.leaves_blocks(state)
         cache.planner.preempt(state)
     return original(self, request, *args, **kwargs)
 
 
 def free_request(original: Original, self: Scheduler, request: Request, *args: Any, **kwargs: Any) -> Any:
+    cache, state = span_cache_of(self), state_of(self, request)
+    if cache and state and cache.inventory:
+        cache.inventory.leaves_blocks(state)
     result = original(self, request, *args, **kwargs)
-    if (cache := span_cache_of(self)) and (state := state_of(self, request)):
+    if cache and state:
         if cache.auditor:
             cache.auditor.finished(request)
         cache.planner.finish(state)
@@ -133,9 +146,26 @@ def update_from_output(
     if cache:
         if cache.lost_wrapper:
             effect.stop_if_strict(cache.lost_wrapper)
-        if cache.stats.counts and (some := next((c.outputs for c in by_client.values() if c.outputs), None)):
-            headers.put_counts(some[0], cache.stats.counts)
-            cache.stats.counts.clear()
-        if cache.auditor:
-            cache.auditor.report_when_idle(by_client)
+        if cache.librarian:
+            cache.librarian.after_step()
+        elif cache.inventory:
+            cache.inventory.update_gauges()
+        if cache.stats.counts:
+            _send_counts(cache, by_client)
     return by_client
+
+
+def _send_counts(cache: SpanCache, by_client: dict[int, Any]) -> None:
+    """Counts travel on an output. An engine that works with no request makes one, whose id nobody knows."""
+    from vllm.v1.engine import EngineCoreOutput
+
+    counts = cache.stats.counts
+    if some := next((one.outputs for one in by_client.values() if one.outputs), None):
+        headers.put_counts(some[0], counts)
+    elif (cache.auditor or cache.librarian) and by_client and not cache.scheduler.requests:
+        carrier = EngineCoreOutput("\0span-counts", [])
+        headers.put_counts(carrier, {**counts, headers.NO_REQUEST_OUTPUTS: 1})
+        next(iter(by_client.values())).outputs = [carrier]
+    else:
+        return
+    counts.clear()

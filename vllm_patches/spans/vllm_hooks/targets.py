@@ -230,4 +230,12 @@ WORKER = (
     ),
 )
 
+# Nothing watches this one: if it is lost, `/v1/spans` is not found, and requests are as before.
+ROUTES = Target(
+    "vllm.entrypoints.serve",
+    "register_vllm_serve_api_routers",
+    wrap=f"{__package__}.app:register_routers",
+    params=["app"],
+)
+
 ALL = (*ARGUMENTS, *FRONT_END, *METRICS, *ENGINE, *WORKER)

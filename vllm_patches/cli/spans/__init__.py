@@ -1,0 +1,1 @@
+"""`vllm-patches spans`: loading, listing and removing a running server's documents."""

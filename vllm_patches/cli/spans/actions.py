@@ -1,0 +1,147 @@
+"""`add`, `list` and `remove`. Tables go to standard output, and all else to standard error.
+
+Each returns whether it did all that it was asked to.
+"""
+
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+from urllib.parse import quote
+
+from vllm_patches.cli.doctor.connection import GIVE_VLLMS_ADDRESS, Connection
+from vllm_patches.cli.doctor.report import Problem
+from vllm_patches.cli.spans.files import Document
+
+_PATH = "/v1/spans"
+# Small enough for the bar to move, and for a busy server to answer in time.
+_BATCH_DOCUMENTS, _BATCH_CHARACTERS = 64, 32_000
+_BAR_WIDTH = 30
+_ROW = "{:<37}  {:>7}  {:<12}  {:<6}  {:>6}  {}"
+_HEADINGS = ("ID", "TOKENS", "PLACE", "PINNED", "HITS")
+_NO_ROUTES = f"The server has no {_PATH}. Start it with VLLM_PATCHES_SPAN_CACHE=1 and VLLM_V1_SPANS_ROUTES=1."
+
+
+def add(connection: Connection, documents: Sequence[Document], pin: bool, salt: str | None) -> bool:
+    ids: list[str] = []
+    num_tried, verb = 0, "stored and pinned" if pin else "stored"
+    try:
+        for batch in _batches(documents):
+            _draw_bar(num_tried, len(documents))
+            stored = _store(connection, batch, pin, salt)
+            _erase_bar()
+            for document, span in stored:
+                if not ids:
+                    print(_ROW.format(*_HEADINGS, "FROM"))
+                ids.append(span["id"])
+                print(_row(span, document.origin), flush=True)
+            num_tried += len(batch)
+    except (Problem, KeyboardInterrupt):
+        rest = f"It stopped at {documents[num_tried].origin}"
+        say(f"{len(ids)} of {len(documents)} documents were {verb}, and stay so. {rest}.")
+        raise
+    say(f"{len(ids)} of {len(documents)} documents were {verb}.")
+    if ids and not pin and (gone := set(ids) - {span["id"] for span in _list(connection, salt)}):
+        say(f"{len(gone)} of them have been evicted since. To keep more, use --kv-offloading-size or --pin.")
+    return len(ids) == len(documents)
+
+
+def show(connection: Connection, salt: str | None) -> bool:
+    spans = _list(connection, salt)
+    print(_ROW.format(*_HEADINGS, "").rstrip(), *map(_row, spans), sep="\n")
+    return True
+
+
+def remove(connection: Connection, ids: Sequence[str]) -> bool:
+    num_removed = 0
+    for span_id in ids:
+        try:
+            answer = connection.send_json("DELETE", f"{_PATH}/{quote(span_id, safe='')}")
+        except Problem as problem:
+            if problem.status != 404 or "no span" not in problem.cause:
+                raise
+            say(f"The server knows no span {span_id}.")
+            continue
+        _check(answer, ("removed_from", "left_in", "in_use"))
+        parts = [f"removed from {', '.join(answer['removed_from']) or 'no tier'}"]
+        if answer["left_in"]:
+            parts.append(f"left in {', '.join(answer['left_in'])}")
+        if answer["in_use"]:
+            parts.append(f"its blocks go once the requests that use it have ended ({answer['in_use']} now)")
+        print(f"{span_id}: {'; '.join(parts)}")
+        num_removed += 1
+    return num_removed == len(ids)
+
+
+def say(text: str) -> None:
+    _erase_bar()
+    print(f"vllm-patches spans: {text}", file=sys.stderr)
+
+
+def explain(problem: Problem) -> str:
+    if problem.status in (404, 405):
+        return _NO_ROUTES
+    # The routes' own errors say what to do.
+    has_own_remedy = problem.status is not None and problem.status >= 400 and problem.status not in (401, 403)
+    return problem.cause if has_own_remedy else f"{problem.cause} {problem.remedy}"
+
+
+def _batches(documents: Sequence[Document]) -> Iterator[list[Document]]:
+    batch: list[Document] = []
+    for document in documents:
+        num_characters = sum(len(one.text) for one in (*batch, document))
+        if batch and (len(batch) == _BATCH_DOCUMENTS or num_characters > _BATCH_CHARACTERS):
+            yield batch
+            batch = []
+        batch.append(document)
+    yield batch
+
+
+def _store(
+    connection: Connection, documents: Sequence[Document], pin: bool, salt: str | None
+) -> list[tuple[Document, dict[str, Any]]]:
+    """The server refuses a whole call for one bad document, so the call is made again without that one."""
+    left = list(documents)
+    while left:
+        body = {"documents": [document.text for document in left], "pin": pin, "cache_salt": salt}
+        try:
+            return list(zip(left, _spans_in(connection.post_json(_PATH, body, {})), strict=True))
+        except Problem as problem:
+            refused = re.search(r"documents\[(\d+)\] (.*)", problem.cause)
+            if problem.status != 400 or not refused:
+                raise
+            say(f"not stored: {left.pop(int(refused[1])).origin} {refused[2]}")
+    return []
+
+
+def _list(connection: Connection, salt: str | None) -> list[dict[str, Any]]:
+    headers = {} if salt is None else {"X-Cache-Salt": quote(salt, safe="")}
+    return _spans_in(connection.send_json("GET", _PATH, headers))
+
+
+def _spans_in(answer: Any) -> list[dict[str, Any]]:
+    _check(answer, ("data",))
+    for span in answer["data"]:
+        _check(span, ("id", "tokens", "place", "pinned", "hits"))
+    return answer["data"]
+
+
+def _check(answer: object, keys: Sequence[str]) -> None:
+    if not (isinstance(answer, dict) and all(answer.get(key) is not None for key in keys)):
+        raise Problem(f"{_PATH} did not answer as the span cache does.", GIVE_VLLMS_ADDRESS)
+
+
+def _row(span: dict[str, Any], origin: str = "") -> str:
+    place, pinned = ",".join(span["place"]) or "-", "yes" if span["pinned"] else "no"
+    return _ROW.format(span["id"], span["tokens"], place, pinned, span["hits"], origin).rstrip()
+
+
+def _draw_bar(num_done: int, total: int) -> None:
+    if sys.stderr.isatty():
+        bar = "#" * (_BAR_WIDTH * num_done // total)
+        print(f"\r[{bar:<{_BAR_WIDTH}}] {num_done}/{total} documents", end="", file=sys.stderr, flush=True)
+
+
+def _erase_bar() -> None:
+    if sys.stderr.isatty():
+        print("\r\033[K", end="", file=sys.stderr, flush=True)

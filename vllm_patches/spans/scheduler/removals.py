@@ -1,0 +1,77 @@
+"""Removing a document from the pool, with the blocks that requests made of it."""
+
+import itertools
+from collections.abc import Mapping
+
+from vllm_patches.spans.planning.keys import Document
+from vllm_patches.spans.scheduler.inventory import Inventory
+from vllm_patches.spans.scheduler.request_state import RequestState
+from vllm_patches.spans.store.catalogue import Entry
+from vllm_patches.spans.store.sources import Sources
+
+POOL = "gpu"
+
+
+class Removals:
+    """A request that has begun needs its documents to the end, and goes on making blocks of them. So their
+    removal is `pending` until the requests that were using them at the time have ended."""
+
+    def __init__(self, inventory: Inventory, sources: Sources, states: Mapping[str, RequestState]) -> None:
+        self._inventory, self._catalogue = inventory, inventory.catalogue
+        self._sources, self._states = sources, states
+        self.pending: dict[Entry, list[RequestState]] = {}
+
+    def place(self, entry: Entry) -> list[str]:
+        return [POOL] if entry.block_ids else []
+
+    def remove(self, entry: Entry) -> dict[str, object]:
+        self.call_off(entry)
+        key = entry.document.key
+        users = [
+            state
+            for state in self._states.values()
+            if any(document.key == key for document in state.plan.documents.values())
+        ]
+        removed_from = [] if users else self._drop(entry)
+        left_in = self.place(entry)
+        if users:
+            self.pending[entry] = users
+            entry.num_holds += 1
+        elif not entry.num_holds:
+            self._catalogue.forget(entry)
+        return {"removed_from": removed_from, "left_in": left_in, "in_use": len(users)}
+
+    def call_off(self, entry: Entry) -> None:
+        if self.pending.pop(entry, None) is not None:
+            entry.num_holds -= 1
+
+    def finish_those_due(self) -> None:
+        for entry, users in list(self.pending.items()):
+            if not any(self._states.get(state.request.request_id) is state for state in users):
+                self.call_off(entry)
+                # A later request that has leased it has stored it again.
+                if entry.document.key not in self._sources.leased:
+                    self._drop(entry)
+                    if not entry.num_holds:
+                        self._catalogue.forget(entry)
+
+    def _drop(self, entry: Entry) -> list[str]:
+        """Returns the tiers that had something of it."""
+        document, cached = entry.document, self._inventory.cached
+        num_blocks = cached.drop_hashes(document.own_hashes[self._num_shared_blocks(document) :])
+        num_blocks += cached.drop_blocks(self._inventory.derived.take(document.key))
+        self._catalogue.refresh_without_counting(entry)
+        return [POOL] if num_blocks else []
+
+    def _num_shared_blocks(self, document: Document) -> int:
+        """Its first blocks stay if they are also those of another document that is stored or in use."""
+        others = itertools.chain(
+            (entry.document for entry in self._catalogue.entries.values() if entry.block_ids),
+            (source.document for source in self._sources.leased.values()),
+        )
+        own, first = document.own_hashes, len(document.hashes) - len(document.own_hashes)
+        alike = (one for one in others if one.hashes[first : first + 1] == own[:1])
+        # Each hash covers those before it, so those in common are the first.
+        return max(
+            (len(set(own).intersection(one.hashes)) for one in alike if one.key != document.key), default=0
+        )
