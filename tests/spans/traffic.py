@@ -23,7 +23,8 @@ class Traffic:
     def __init__(self, configs, policy, blocks, anchor=ANCHOR):
         limits = {"max_num_seqs": 256, "max_num_batched_tokens": 8192}
         self.scheduler = make_scheduler(*configs, blocks + 1, spans=False, **limits)
-        if POLICIES[policy]:
+        self._has_spans = POLICIES[policy] is not None
+        if self._has_spans:
             engine_start.attach(self.scheduler, POLICIES[policy], anchor)
         self.counts, self._names = Counter(), itertools.count()
         self._scores = torch.Generator().manual_seed(0)
@@ -35,7 +36,7 @@ class Traffic:
             while waiting and self.scheduler.get_num_unfinished_requests() < clients:
                 case = waiting.pop()
                 length = max_tokens() if max_tokens else len(ANSWER)
-                markers = case.markers if case.spans else None
+                markers = case.markers if case.spans and self._has_spans else None
                 sent.append((case, make_request(str(next(self._names)), case.tokens, markers, length)))
                 self.scheduler.add_request(sent[-1][1])
             self._step()

@@ -23,9 +23,10 @@ def test_follow_ups_whose_copies_are_evicted_compute_what_stock_does(configs, tr
     assert ours == stock
 
 
-def test_copies_do_not_push_sources_out(configs, traffic):
+@pytest.mark.parametrize("policy", ["gap 32", "default"])
+def test_copies_do_not_push_sources_out(configs, traffic, policy):
     requests = traffic.draw(0, 30, 0, 60)
-    assert traffic.hit_rate(configs, "gap 32", requests, room=60, warm_up=30)[0] == 1
+    assert traffic.hit_rate(configs, policy, requests, room=60, warm_up=30)[0] == 1
 
 
 def test_copies_stay_while_the_pool_has_empty_blocks(configs, traffic):

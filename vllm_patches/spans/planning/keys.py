@@ -11,14 +11,14 @@ from vllm_patches.spans.planning.segments import SplicedSegment
 
 # Ends every hash of ours. KV events carry a hash's last 8 bytes, so ours can be told from vLLM's there.
 HASH_SUFFIX = b"spanblck"
-# In its place for a request's block that holds nothing but spliced KV.
-COPY_SUFFIX = b"spancopy"
+# In its place for a request's block that is evicted early. See `store/eviction.py`.
+EXPENDABLE_SUFFIX = b"spanxpnd"
 _DIGEST_BYTES = 32 - len(HASH_SUFFIX)
 
 
-def is_hash_of_copy(block_hash: bytes) -> bool:
+def is_expendable_hash(block_hash: bytes) -> bool:
     """vLLM may have appended the number of a KV cache group."""
-    return block_hash.startswith(COPY_SUFFIX, _DIGEST_BYTES)
+    return block_hash.startswith(EXPENDABLE_SUFFIX, _DIGEST_BYTES)
 
 
 class Document:
@@ -77,12 +77,13 @@ class ApproximateHasher:
         is_probe: bool = False,
         num_lookahead_tokens: int = 0,
         media: Sequence[Media] = (),
+        is_for_one_question: bool = False,
     ) -> None:
         # As in vLLM's hashes, a block waits for and covers the later tokens that a drafter's KV depends on.
         self._lookahead = num_lookahead_tokens
         # A probe's blocks will be written again, so it must not find those of a request without gaps.
         self._label = b"probe " if is_probe else b""
-        self._media = media
+        self._media, self._is_for_one_question = media, is_for_one_question
         self._segments, self._documents, self._block_size, self._root = segments, documents, block_size, root
 
     def __call__(self, request: HashedTokens) -> list[bytes]:
@@ -109,6 +110,7 @@ class ApproximateHasher:
                 if segment.end > end:
                     break
                 index += 1
-            parent = digest.digest()[:_DIGEST_BYTES] + (COPY_SUFFIX if num_spliced == size else HASH_SUFFIX)
+            is_expendable = num_spliced == size or self._is_for_one_question
+            parent = digest.digest()[:_DIGEST_BYTES] + (EXPENDABLE_SUFFIX if is_expendable else HASH_SUFFIX)
             hashes.append(parent)
         return hashes

@@ -44,5 +44,6 @@ class RequestState:
             bool(plan.probe),
             plan.num_hash_lookahead_tokens,
             request.media,
+            is_for_one_question=bool(plan.prompt_key),
         )
         request.rehash_from(plan.num_exact_blocks, hasher)

@@ -1,9 +1,9 @@
-"""Wrappers around vLLM's block pool, which make it evict copies first. See `store/eviction.py`."""
+"""Wrappers around vLLM's block pool, which make it evict expendable blocks first. See `store/eviction.py`."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from vllm_patches.spans.store.eviction import UnusedCopies
+from vllm_patches.spans.store.eviction import ExpendableBlocks
 from vllm_patches.spans.store.pool import Block
 from vllm_patches.spans.vllm_hooks.interfaces import BlockPool
 
@@ -11,7 +11,7 @@ Original = Callable[..., Any]
 
 
 def attach(pool: BlockPool) -> None:
-    vars(pool)["span_copies"] = UnusedCopies()
+    vars(pool)["span_expendable"] = ExpendableBlocks()
 
 
 def free_blocks(
@@ -19,13 +19,13 @@ def free_blocks(
 ) -> None:
     blocks = list(ordered_blocks)
     original(self, blocks, *args, **kwargs)
-    if (copies := getattr(self, "span_copies", None)) is not None:
-        copies.add(blocks)
+    if (expendable := getattr(self, "span_expendable", None)) is not None:
+        expendable.add(blocks)
 
 
 def get_new_blocks(original: Original, self: BlockPool, num_blocks: int, *args: Any, **kwargs: Any) -> Any:
-    copies = getattr(self, "span_copies", None)
-    if copies and (emptied := copies.pop_oldest(num_blocks - _count_empty(self, num_blocks))):
+    expendable = getattr(self, "span_expendable", None)
+    if expendable and (emptied := expendable.pop_oldest(num_blocks - _count_empty(self, num_blocks))):
         # Freed without a hash, a block goes to the front of the queue.
         self.touch(emptied)
         self.evict_blocks({block.block_id for block in emptied})

@@ -7,11 +7,11 @@ that the engine cannot give.
 from collections.abc import Callable
 from typing import Any
 
-from vllm_patches.spans.planning.keys import COPY_SUFFIX, HASH_SUFFIX
+from vllm_patches.spans.planning.keys import EXPENDABLE_SUFFIX, HASH_SUFFIX
 
 # The fields of an event that have an entry for each block.
 _PER_BLOCK = ("block_hashes", "extra_keys", "lookahead_token_ids")
-_SUFFIXES = (HASH_SUFFIX, COPY_SUFFIX)
+_SUFFIXES = (HASH_SUFFIX, EXPENDABLE_SUFFIX)
 _SUFFIXES_AS_NUMBERS = {int.from_bytes(suffix, "big") for suffix in _SUFFIXES}
 
 
