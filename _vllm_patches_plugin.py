@@ -42,7 +42,8 @@ def _accept_gap_policy_arguments() -> None:
     `EngineArgs` refuses unknown arguments before it loads the plugin that would add ours. So a call that has
     one of ours loads the plugins first. Every other call, and every other process, loads them as usual.
     """
-    if not any(map(os.environ.get, ("VLLM_PATCHES_SPAN_CACHE", "VLLM_V1_SPANS_ENABLED"))):
+    switches = ("VLLM_PATCHES_SPAN_CACHE", "VLLM_V1_SPANS_ENABLED", "VLLM_V1_SPANS_DISCOVER")
+    if not any(map(os.environ.get, switches)):
         return
     import wrapt
 

@@ -131,6 +131,8 @@ def _configuration_of(patch: Patch, toggle: bool | None) -> Configuration:
     values = tuple(setting.text() for setting in patch.settings)
     if toggle is not None:
         return Configuration(asked_for=toggle, values=values)
+    if any(setting.read() for setting in patch.implied_by):
+        return Configuration(asked_for=True, values=values)
     if not callable(patch.default):
         return (
             Configuration(values=values)

@@ -71,6 +71,7 @@ class Patch:
     default: whether it is on when its toggle is unset. A function that returns True counts as asking for it.
     aliases: other names of the toggle.
     settings: its other variables, which are validated at once and made known to vLLM.
+    implied_by: those of its settings that, when true, ask for it although its toggle is unset.
     """
 
     name: str
@@ -84,13 +85,21 @@ class Patch:
     default: bool | Callable[[], bool] = True
     aliases: Sequence[str] = ()
     settings: Sequence[Setting[Any]] = ()
+    implied_by: Sequence[Setting[bool]] = ()
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[a-z][a-z0-9_]*", self.name):
             raise ValueError(f"patch name {self.name!r}: use lower-case letters, digits and underscores")
         if not self.targets:
             raise ValueError(f"patch {self.name} has no targets")
-        for field, kind in (("targets", Target), ("settings", Setting), ("requires", str), ("aliases", str)):
+        kinds = {
+            "targets": Target,
+            "settings": Setting,
+            "implied_by": Setting,
+            "requires": str,
+            "aliases": str,
+        }
+        for field, kind in kinds.items():
             items = getattr(self, field)
             if not isinstance(items, list | tuple) or not all(isinstance(item, kind) for item in items):
                 raise ValueError(f"patch {self.name}: {field} is a list of {kind.__name__}, not {items!r}")

@@ -14,5 +14,6 @@ PATCH = Patch(
     default=False,
     aliases=["VLLM_V1_SPANS_ENABLED"],
     settings=settings.ALL,
+    implied_by=[settings.DISCOVER],
     targets=(*targets.ALL, targets.ROUTES),
 )

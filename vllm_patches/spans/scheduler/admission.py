@@ -36,9 +36,11 @@ class Admission:
     # Whether attention expands each row's whole context, which makes runs costly.
     expands_contexts: bool = False
 
-    def admit(self, request: Request) -> Plan | None:
-        """None for a request with nothing to splice."""
+    def admit(self, request: Request, discovered: Sequence[markers.Marked] = ()) -> Plan | None:
+        """None for a request with nothing to splice. `discovered` are spans for a request that marks none."""
         found = self._read_markers(request)
+        if discovered:
+            found = markers.Markers(list(discovered), found.gap_length)
         if not found.spans:
             return None
         if reason := request.reason_to_run_exactly():

@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
+from vllm_patches.spans.discovery.index import Index
 from vllm_patches.spans.scheduler.admission import Admission, Fallback
 from vllm_patches.spans.scheduler.interfaces import Request
 from vllm_patches.spans.scheduler.inventory import Inventory
@@ -43,7 +44,10 @@ class _Call:
 
 
 class Library:
-    """`request_with_salt` makes a request for the base model, which is never queued."""
+    """`request_with_salt` makes a request for the base model, which is never queued.
+
+    `index` is that of discovery, which is to find loaded documents in prompts that do not mark them.
+    """
 
     def __init__(
         self,
@@ -52,9 +56,10 @@ class Library:
         inventory: Inventory,
         counts: Counter[str],
         request_with_salt: Callable[[str | None], Request],
+        index: Index | None = None,
     ) -> None:
         self._admission, self._inventory, self._request_with_salt = admission, inventory, request_with_salt
-        self._catalogue = inventory.catalogue
+        self._catalogue, self._index = inventory.catalogue, index
         self.pins = Pins(admission.pool, planner.sources)
         self.loader = Loader(admission.pool, planner.sources, counts, self._loaded)
         self.removals = Removals(inventory, planner.sources, planner.states)
@@ -100,6 +105,8 @@ class Library:
         for entry in call.entries:
             self.pins.end_call(entry, call_id, succeeded)
             entry.num_holds -= 1
+            if succeeded and self._index and entry not in self.removals.pending:
+                self._index.teach(*self._tenant_and_text(entry))
         return [self._describe(entry) for entry in call.entries] if succeeded else []
 
     def page(self, salt: str | None, after: str) -> dict[str, object]:
@@ -118,6 +125,8 @@ class Library:
         for load in self.loader.cancel(lambda load: load.entry is entry):
             self._load_ended(load)
         self.pins.remove(entry)
+        if self._index:
+            self._index.forget(*self._tenant_and_text(entry))
         return self.removals.remove(entry)
 
     @property
@@ -186,6 +195,10 @@ class Library:
                 f"{pins.num_blocks}, and these documents need {num_blocks} more. None of them was stored or "
                 "pinned. Remove some pins, or store without one.",
             )
+
+    def _tenant_and_text(self, entry: Entry) -> tuple[bytes, Sequence[int]]:
+        tenant = self._admission.tenant(self._request_with_salt(entry.salt))
+        return tenant, entry.document.tokens[len(self._admission.anchor) :]
 
     def _describe(self, entry: Entry) -> Description:
         pin = self.pins.by_id.get(entry.id)

@@ -6,16 +6,18 @@ from typing import TYPE_CHECKING
 
 from vllm_patches.core.watch import WrapperWatch
 from vllm_patches.spans.fallbacks import FallbackReason
+from vllm_patches.spans.planning.plan import Plan
 from vllm_patches.spans.prompt import markers
 from vllm_patches.spans.scheduler.admission import Admission, Fallback
 from vllm_patches.spans.scheduler.inventory import Inventory
 from vllm_patches.spans.scheduler.planner import Planner
 from vllm_patches.spans.scheduler.request_state import RequestState
 from vllm_patches.spans.scheduler.stats import SpanCacheStats
-from vllm_patches.spans.vllm_hooks import effect, headers, interfaces
+from vllm_patches.spans.vllm_hooks import discovery, effect, headers, interfaces
 from vllm_patches.spans.vllm_hooks.adapters import RequestAdapter, lora_of
 
 if TYPE_CHECKING:
+    from vllm_patches.spans.discovery.index import Index
     from vllm_patches.spans.vllm_hooks.audit import Auditor
     from vllm_patches.spans.vllm_hooks.library import Librarian
 
@@ -40,6 +42,7 @@ class SpanCache:
         self.auditor: Auditor | None = None
         self.inventory: Inventory | None = None
         self.librarian: Librarian | None = None
+        self.index: Index | None = None
         self.has_connector = False
         self.lost_wrapper = ""
         self.lost_in_workers: Callable[[], str] = str
@@ -61,21 +64,33 @@ class SpanCache:
                 self.admission.lora_versions.reloaded(request.lora_request.lora_int_id)
             # Requests without spans count too, since they leave blocks in the prefix cache.
             self.admission.lora_versions.version(lora_of(request))
-        if not has_markers(request) or request.request_id in self.scheduler.requests:
+        if request.request_id in self.scheduler.requests:
             return
-        self.check_wrappers()
-        self._check_workers()
+        if self.index and not self.obstacle and discovery.add_request(self, self.index, request):
+            return
+        if not has_markers(request):
+            return
+        self.look_for_obstacle()
         adapter = RequestAdapter(request, self.scheduler)
         try:
             if self.obstacle:
                 if markers_ask_for_spans(adapter):
                     raise Fallback(self.obstacle)
             elif plan := self.admission.admit(adapter):
-                self.planner.add(adapter, plan)
-                if self.auditor:
-                    self.auditor.choose(request)
+                self.add_plan(request, adapter, plan)
         except Fallback as fallback:
             self.stats.record_fallback(request.request_id, fallback.reason, fallback.__cause__)
+
+    def add_plan(self, request: interfaces.Request, adapter: RequestAdapter, plan: Plan) -> None:
+        self.planner.add(adapter, plan)
+        if self.auditor:
+            self.auditor.choose(request)
+
+    def look_for_obstacle(self) -> FallbackReason | None:
+        """Before a request is spliced."""
+        self.check_wrappers()
+        self._check_workers()
+        return self.obstacle
 
     def _check_workers(self) -> None:
         now = time.monotonic()

@@ -16,6 +16,7 @@ from vllm_patches.core.log import logger
 from vllm_patches.core.notes import note
 from vllm_patches.core.registry import registry
 from vllm_patches.core.watch import WrapperWatch
+from vllm_patches.spans import settings
 from vllm_patches.spans.fallbacks import FallbackReason
 from vllm_patches.spans.planning import expansion
 from vllm_patches.spans.planning.anchor import anchor_tokens
@@ -27,6 +28,7 @@ from vllm_patches.spans.vllm_hooks import (
     audit,
     block_pool,
     connector,
+    discovery,
     effect,
     interfaces,
     library,
@@ -130,6 +132,8 @@ def _start(engine: Any, scheduler: interfaces.Scheduler) -> None:
     limits = [report.max_context_tokens for report in reports if report.max_context_tokens is not None]
     if expands_contexts := any(report.expands_contexts for report in reports):
         limits.append(expansion.max_context_tokens(scheduler.scheduler_config.max_num_batched_tokens))
+    if settings.DISCOVER.read():
+        cache.index = discovery.index_for(config.model_config)
     attach(
         scheduler,
         arguments.gap_policy(config),
@@ -185,7 +189,9 @@ def _announce(config: Any, reports: Sequence[Any]) -> None:
         )
     methods = " and ".join(sorted({report.method for report in reports} - {""}))
     text = f"self-check passed (error {max(report.error for report in reports):.0e}), splicing with {methods}"
-    if config.model_config.hf_config.model_type == "gpt_oss":
+    if settings.DISCOVER.read():
+        text += "; text that repeats is reused without markers"
+    elif config.model_config.hf_config.model_type == "gpt_oss":
         text += "; the server renders this model's chats without a template, so mark spans with span_starts"
     if any(report.expands_contexts for report in reports):
         text += (

@@ -32,6 +32,9 @@ def process_inputs(
     if (found := markers_of(prompt, given)) is not None:
         params.extra_args = {key: value for key, value in given.items() if key not in markers.KEYS}
         params.extra_args.update(markers.write(found))
+        if markers.is_turned_off(given):
+            # Otherwise the engine might discover spans in it.
+            params.extra_args[markers.SWITCH] = False
         if found.spans or found.fallback:
             front_end.track(self, request)
     return request

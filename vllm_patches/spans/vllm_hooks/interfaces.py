@@ -157,6 +157,8 @@ class GroupManager(Protocol):
 class Coordinator(Protocol):
     single_type_managers: Sequence[GroupManager]
 
+    def find_longest_cache_hit(self, block_hashes: list[bytes], most: int, /) -> tuple[object, int, int]: ...
+
 
 @describes("vllm.v1.core.kv_cache_manager:KVCacheManager")
 class KVCacheManager(Protocol):

@@ -107,7 +107,12 @@ class Librarian:
         self._rows_cost_memory = rows_cost_memory
         self.engine: Any = None
         self.library = Library(
-            cache.admission, cache.planner, inventory, cache.stats.counts, self._request_with_salt
+            cache.admission,
+            cache.planner,
+            inventory,
+            cache.stats.counts,
+            self._request_with_salt,
+            cache.index,
         )
         self._row_numbers, self._row_in_workers = itertools.count(), ""
         self._has_news = False

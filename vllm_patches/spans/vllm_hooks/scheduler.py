@@ -92,6 +92,8 @@ def reset_prefix_cache(original: Original, self: KVCacheManager) -> bool:
     if was_reset and cache and cache.inventory:
         cache.inventory.catalogue.pool_was_emptied()
         cache.planner.probes.forget_choices()
+        if cache.index:
+            cache.index.forget_prompts()
     return was_reset
 
 
