@@ -3,8 +3,8 @@ import os
 
 import pytest
 
-# vLLM sets this as it is imported, but tests load torch's compiler sooner. A forked worker would then hand its
-# kernels to compiler threads that it has not inherited, and wait for ever.
+# vLLM sets this as it is imported, but tests load torch's compiler sooner. A forked worker would then hand
+# its kernels to compiler threads that it has not inherited, and wait for ever.
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 
 pytest_plugins = ["tests.gpu"]
