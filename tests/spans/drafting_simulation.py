@@ -98,7 +98,7 @@ class DraftingSimulation(Simulation):
 
     def _verified(self, name, count, invalid):
         row = self.rows[name]
-        if row["at"] + count <= len(self.expected[name]):
+        if name in self._our_rows or row["at"] + count <= len(self.expected[name]):
             return super()._forward(name, count, invalid)
         # Past `max_tokens`, where vLLM discards what is sampled.
         row["at"] += count
