@@ -1,5 +1,8 @@
 """Where a text divides: between messages, paragraphs, lines and so on, as far as its tokens show that."""
 
+import bisect
+import itertools
+import re
 from collections.abc import Collection, Sequence
 from enum import IntEnum
 
@@ -21,6 +24,8 @@ class Level(IntEnum):
 
 # A chat template names a role in at most this many tokens.
 _ROLE_TOKENS = 3
+# Such as `[2]`, `Document 2:`, `<source id="2">` or `{"doc_id": 2,`.
+_RANK, _RANK_TOKENS = re.compile(r"[^\d\n]{0,16}\d\d?([^\w\s]+(?!\d)|\n)"), 10
 _UNKNOWN = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -58,6 +63,7 @@ class Boundaries:
     """Of one prompt. `levels[i]` is the level between tokens i - 1 and i."""
 
     def __init__(self, tokens: np.ndarray, vocabulary: Vocabulary) -> None:
+        self._tokens, self._vocabulary = tokens, vocabulary
         self.num_tokens, unknown = len(tokens), len(vocabulary.after) - 1
         known = np.where((tokens < 0) | (tokens > unknown), unknown, tokens)
         before, after = vocabulary.before[known], vocabulary.after[known]
@@ -75,7 +81,7 @@ class Boundaries:
 
     def level(self, low: int, high: int) -> int:
         """The strongest among the positions from `low` to `high`, both included."""
-        return int(self.levels[max(low, 0) : high + 1].max())
+        return int(self.levels[max(low, 0) : high + 1].max(initial=0))
 
     def first_strongest(self, low: int, high: int, enough: Level = Level.MESSAGE) -> int:
         return low + int(np.minimum(self.levels[low : high + 1], enough).argmax())
@@ -87,7 +93,16 @@ class Boundaries:
         """The positions between `start` and `end` that have at least this level."""
         return (start + 1 + np.flatnonzero(self.levels[start + 1 : end] >= level)).tolist()
 
-    def stripped(self, start: int, end: int) -> tuple[int, int]:
-        """Without the line breaks, special tokens and roles at either end."""
+    def text_within(self, start: int, end: int) -> tuple[int, int]:
+        """Without what stands between texts at either end, nor a rank at the start, which may change."""
+        start, end = self._stripped(start, end)
+        opening = [
+            self._vocabulary.text([token]) for token in self._tokens[start:end][:_RANK_TOKENS].tolist()
+        ]
+        if rank := _RANK.match("".join(opening)):
+            start += 1 + bisect.bisect_left(list(itertools.accumulate(map(len, opening))), rank.end())
+        return self._stripped(start, end)
+
+    def _stripped(self, start: int, end: int) -> tuple[int, int]:
         text = np.flatnonzero(~self._is_filler[start:end])
         return (start + int(text[0]), start + int(text[-1]) + 1) if len(text) else (start, start)

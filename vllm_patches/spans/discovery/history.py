@@ -22,6 +22,8 @@ _CONTEXT = 1024
 _NOTHING = -1
 # One window in this many is entered in the table, chosen by its fingerprint.
 _SAMPLING = np.uint64(4)
+# Two texts that have parted go on alike if they agree again on this many tokens.
+_RESUMED = 12
 # Flags on the first and the last token of a run.
 _STARTS, _ENDS, _FIRM_START, _FIRM_END = 1, 2, 4, 8
 # Bounds on the search, so that it is linear whatever a prompt holds: each token of a prompt allows this many
@@ -39,11 +41,15 @@ class Run(NamedTuple):
 
 
 class Match(NamedTuple):
-    """Tokens [start, end) of a prompt are in the ring too, `shift` places further on."""
+    """Tokens [start, end) of a prompt are in the ring too, `shift` places further on.
+
+    resumes: whether, after a few tokens that differ, the two texts go on alike.
+    """
 
     start: int
     end: int
     shift: int
+    resumes: bool
 
 
 class History:
@@ -107,7 +113,7 @@ class History:
                 end = start + _common_length(tokens[start:], self._tokens[place:])
                 if end - start >= WINDOW:
                     start -= _common_length(tokens[:start][::-1], self._tokens[:place][::-1])
-                    found.append(Match(start, end, shift))
+                    found.append(Match(start, end, shift, self._has_nearby(end + shift, tokens[end:])))
                     reached[shift], spent = end, spent + end - start
         return sorted(found)
 
@@ -121,6 +127,13 @@ class History:
             for (start, opening), (last, closing) in itertools.pairwise(edges)
             if opening & _STARTS and closing & _ENDS
         ]
+
+    def _has_nearby(self, place: int, rest: np.ndarray) -> bool:
+        """Whether the earlier prompt has, soon after `place`, the tokens that come a little way into `rest`."""
+        wanted, nearby = rest[WINDOW : WINDOW + _RESUMED], self._tokens[place : place + 3 * WINDOW]
+        # The next prompt in the ring may be another tenant's.
+        own = nearby[: np.append(nearby, _NOTHING).argmin()]
+        return len(wanted) == _RESUMED and wanted.tobytes() in own.tobytes()
 
     def _sampled(self, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Where the sampled windows start, their slots in the table, and their entries' upper halves."""

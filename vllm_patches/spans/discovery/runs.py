@@ -84,8 +84,8 @@ def _junctions(matches: Sequence[Match], boundaries: Boundaries) -> Iterator[Int
         for right in matches[index : index + _MAX_SUCCESSORS]:
             low, high = sorted((left.end, right.start))
             is_next = right.start <= left.end + _MAX_SEPARATOR and right.end >= left.end + _END_REACH
-            # Such a pair is one earlier text, with a few tokens changed.
-            is_edit = abs(left.shift - right.shift) <= _MAX_SEPARATOR
+            # Such a pair is one earlier text with a few tokens changed, as are two copies of a form.
+            is_edit = left.resumes and right.start > left.end
             if is_next and not is_edit and boundaries.level(low - 2 * _START_REACH, high + 2) >= Level.MARKUP:
                 yield left.end, right.start
 
@@ -189,9 +189,12 @@ class _Cutter:
     def _trimmed(self, start: int, end: int) -> list[Run]:
         if end - start < MIN_TOKENS:
             return []
-        start = self._boundaries.first_strongest(start, start + _START_REACH, Level.LINE)
-        end = self._boundaries.last_strongest(end - _END_REACH, end, Level.LINE)
-        start, end = self._boundaries.stripped(start, end)
+        boundaries = self._boundaries
+        start = boundaries.first_strongest(start, start + _START_REACH, Level.MARKUP)
+        # A match lacks a document's last token where that has merged with what followed it last time.
+        if boundaries.level(end + 1, end + 1) < Level.LINE:
+            end = boundaries.last_strongest(end - _END_REACH, end, Level.LINE)
+        start, end = boundaries.text_within(start, end)
         return [Run(start, end)] if end - start >= MIN_TOKENS else []
 
     def _within(self, start: int, end: int) -> list[Run]:
@@ -232,12 +235,14 @@ def _neighbours_parted(runs: list[Run], known: set[Interval], boundaries: Bounda
     shortest = max(MIN_TOKENS, _SHARE_OF_USUAL_LENGTH * statistics.median(lengths))
     parted = []
     for run, inside in zip(runs, cuts, strict=True):
-        start = run.start
+        edges = [run.start]
         for cut in () if run[:2] in known else inside:
-            if min(cut - start, run.end - cut) >= shortest:
-                parted.append(Run(*boundaries.stripped(start, cut), run.firm_start and start == run.start))
-                start = cut
-        parted.append(
-            Run(*boundaries.stripped(start, run.end), run.firm_start and start == run.start, run.firm_end)
-        )
-    return [run for run in parted if run.end - run.start >= MIN_TOKENS]
+            if min(cut - edges[-1], run.end - cut) >= shortest:
+                edges.append(cut)
+        if len(edges) == 1:
+            parted.append(run)
+            continue
+        for start, end in itertools.pairwise([*edges, run.end]):
+            firm = run.firm_start and start == run.start, run.firm_end and end == run.end
+            parted.append(Run(*boundaries.text_within(start, end), *firm))
+    return [run for run in parted if _length(run) >= MIN_TOKENS]
