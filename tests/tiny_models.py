@@ -148,11 +148,12 @@ ARCHITECTURES = {
 
 
 def build(name, folder, chat=False):
-    """With `chat`, the model has SmolLM2's tokenizer and chat template."""
+    """With `chat`, the model has SmolLM2's tokenizer and chat template, or those of the model so named."""
     model_type, differences = ARCHITECTURES[name]
     options = _SHAPE | differences
     if chat:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, revision=REVISION)
+        source, revision = (MODEL, REVISION) if chat is True else (chat, None)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, revision=revision)
         tokenizer.save_pretrained(folder)
         options["vocab_size"] = len(tokenizer)
     torch.manual_seed(0)

@@ -25,6 +25,7 @@ def prepare_environment() -> None:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     os.environ.pop("VLLM_V1_SPANS_ENABLED", None)
+    os.environ.pop("VLLM_V1_SPANS_DISCOVER", None)
     _switch(on=True)
 
 
@@ -37,7 +38,7 @@ class Engine:
 
         self.llm = LLM(model, **{"max_model_len": -1, "max_logprobs": -1, **options})
         self.scheduler = self.llm.llm_engine.engine_core.engine_core.scheduler
-        self._floors = 0
+        self._floors, self._sends_markers = 0, True
         self.device = "CPU" if settings.CPU_PLATFORM.read() else _device_name()
         self.dtype = str(self.llm.model_config.dtype).removeprefix("torch.")
         if not hasattr(self.scheduler, "span_cache") or self.scheduler.span_cache.obstacle:
@@ -73,6 +74,20 @@ class Engine:
         finally:
             admission.policy = before
 
+    @contextlib.contextmanager
+    def discovering(self) -> Iterator[None]:
+        """Prompts go without their markers, to an engine that starts with no cache and finds spans itself."""
+        from vllm_patches.spans.vllm_hooks.discovery import index_for
+
+        self.forget()
+        cache = self.scheduler.span_cache
+        before, cache.index, self._sends_markers = cache.index, index_for(self.llm.model_config), False
+        try:
+            yield
+        finally:
+            cache.index, self._sends_markers = before, True
+            self.forget()
+
     def mode(self, gap: Mode) -> contextlib.AbstractContextManager[None]:
         """Call `run` inside this, with the same argument: a gap length, a policy, or None for stock vLLM."""
         if isinstance(gap, Policy):
@@ -96,7 +111,8 @@ class Engine:
 
         options = {"temperature": 0, "max_tokens": 1, **sampling}
         gap_length = {"gap_length": gap} if isinstance(gap, int) else {}
-        params = [SamplingParams(extra_args={**one.extra_args, **gap_length}, **options) for one in prompts]
+        markers = [one.extra_args if self._sends_markers else {} for one in prompts]
+        params = [SamplingParams(extra_args={**one, **gap_length}, **options) for one in markers]
         inputs = [{"prompt_token_ids": one.token_ids} for one in prompts]
         started = time.perf_counter()
         outputs = self.llm.generate(inputs, params, use_tqdm=False)

@@ -2,6 +2,7 @@
 
 import json
 import random
+import statistics
 
 import pytest
 
@@ -60,8 +61,9 @@ def test_spans_neither_splinter_nor_multiply_as_neighbours_change(corpus, layout
     to, generator, documents = Traffic(), random.Random(11), CORPORA[corpus]
     sent = [send(to, generator.sample(range(10), 4), seed, layout, documents) for seed in range(50)]
     late = [source for sources in sent[25:] for source in sources]
-    assert len(late) > 60
-    assert numbers(late, documents).count(None) <= len(late) // 20
+    # Of 100 documents, a few are prefix hits.
+    assert 85 <= len(late) <= 105
+    assert sum(map(len, late)) > 0.85 * 100 * statistics.mean(map(len, documents))
     assert len(set(late)) <= 14
 
 
