@@ -33,7 +33,8 @@ def parse(text: str) -> list[tuple[str, Any]]:
     try:
         whole = json.loads(text)
     except json.JSONDecodeError as error:
-        if re.match(r'\s*(\[|\{\s*[\r\n]|\{\s*"(data|version)")', text):
+        has_whole_first_line = error.msg == "Extra data" and lines[0][1].rstrip().endswith("}")
+        if not has_whole_first_line and re.match(r'\s*(\[|\{\s*[\r\n]|\{\s*"(data|version)")', text):
             raise Unreadable(f"line {error.lineno} is not valid JSON: {error.msg}") from None
         return [(f"line {number}", _decode(line, number)) for number, line in lines]
     if isinstance(whole, list):

@@ -14,6 +14,7 @@ from vllm_patches.records import Unreadable
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson", ".jsonlines"}
 # Corpora also come with the keys of Pyserini and Haystack.
 _TEXT_KEYS = (*records.TEXT_KEYS, "contents", "content")
+_KEYS = (*_TEXT_KEYS, *records.DOCUMENTS_KEYS)
 # What editors and file managers leave in a folder.
 _LITTER = (".*", "*~", "~$*", "__macosx", "__pycache__", "thumbs.db", "desktop.ini")
 
@@ -72,11 +73,11 @@ def _is_binary(file: Path) -> bool:
 def _read_file(file: Path, skip: Skip) -> Iterator[Document]:
     # A pipe can be read only once.
     if file.is_file() and _is_binary(file):
-        raise Unreadable("it is not text; unpack it, or extract the text that your requests will send")
+        raise Unreadable("it is a PDF or has NUL bytes; give the plain text that your requests will send")
     text = records.read_text(file)
     if not text.strip():
         skip(f"{file} is empty")
-    elif _JSON_SUFFIXES.isdisjoint(suffix.lower() for suffix in file.suffixes[-2:]):
+    elif file.suffix.lower() not in _JSON_SUFFIXES and not _begins_with_a_record(text):
         yield Document(str(file), re.sub(r"\r\n?", "\n", text))
     else:
         for where, record in records.parse(text):
@@ -89,12 +90,24 @@ def _read_file(file: Path, skip: Skip) -> Iterator[Document]:
                     skip(f"{file}, {place} is empty")
 
 
+def _begins_with_a_record(text: str) -> bool:
+    """JSON Lines also come through pipes, and as `.txt`."""
+    try:
+        first = json.loads(re.split(r"[\r\n]", text.lstrip(), maxsplit=1)[0])
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(first, dict) and records.first_key(first, _KEYS) is not None
+
+
 def _texts_in(record: object, where: str) -> Iterator[tuple[str, str]]:
     if isinstance(record, str):
         yield where, record
     elif not isinstance(record, dict):
         raise Unreadable(f'{where} must be a text, or an object with "text"')
-    elif (key := records.required_key(record, (*_TEXT_KEYS, *records.DOCUMENTS_KEYS), where)) in _TEXT_KEYS:
+    elif "text" in record and not records.first_key(record, _KEYS):
+        # So a table exports an empty cell.
+        yield where, ""
+    elif (key := records.required_key(record, _KEYS, where)) in _TEXT_KEYS:
         if not isinstance(record[key], str):
             raise Unreadable(f'{where}: "{key}" must be text')
         yield where, record[key]
