@@ -35,7 +35,7 @@ def send(to, order, seed, layout=joined, documents=PLAIN):
 
 
 def is_whole(source, document):
-    """But for a few characters at either end, such as a closing tag or a full stop that merges with a break."""
+    """But for a few characters at either end, such as a closing tag or a full stop."""
     return document[12:-12] in source and len(source) < len(document) + 60
 
 

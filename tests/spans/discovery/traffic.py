@@ -1,7 +1,6 @@
 """Prompts as applications lay them out, in real chat templates, and an index to send them to."""
 
 import functools
-import json
 import random
 
 from transformers import AutoTokenizer
@@ -87,7 +86,7 @@ def scored(documents, asked):
 
 
 def documents_field(documents, asked):
-    entries = [{"doc_id": rank, "text": text} for rank, text in enumerate(documents, 1)]
+    entries = [{"doc_id": str(rank), "text": text} for rank, text in enumerate(documents, 1)]
     return {"messages": [user(asked)], "documents": entries}
 
 
@@ -119,7 +118,3 @@ class Traffic:
         tokens = self.tokens(**body)
         spans = self.spans(tokens, tenant)
         return [self.tokenizer.decode([*one.head, *tokens[one.start : one.end], *one.tail]) for one in spans]
-
-
-def as_json(entry):
-    return json.dumps(entry, ensure_ascii=False)

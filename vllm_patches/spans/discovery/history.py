@@ -129,7 +129,7 @@ class History:
         ]
 
     def _has_nearby(self, place: int, rest: np.ndarray) -> bool:
-        """Whether the earlier prompt has, soon after `place`, the tokens that come a little way into `rest`."""
+        """Whether the earlier prompt has, soon after `place`, the tokens that come early in `rest`."""
         wanted, nearby = rest[WINDOW : WINDOW + _RESUMED], self._tokens[place : place + 3 * WINDOW]
         # The next prompt in the ring may be another tenant's.
         own = nearby[: np.append(nearby, _NOTHING).argmin()]
