@@ -43,7 +43,11 @@ class Vocabulary:
         self.before = np.where(self.after >= Level.LINE, self.after, self.before)
 
     def text(self, tokens: Sequence[int]) -> str:
-        return "".join(self._texts[token] if 0 <= token < len(self._texts) else _UNKNOWN for token in tokens)
+        return "".join(self.texts(tokens))
+
+    def texts(self, tokens: Sequence[int]) -> list[str]:
+        texts, size = self._texts, len(self._texts)
+        return [texts[token] if 0 <= token < size else _UNKNOWN for token in tokens]
 
 
 def is_whole(text: str) -> bool:
@@ -96,13 +100,14 @@ class Boundaries:
     def text_within(self, start: int, end: int) -> tuple[int, int]:
         """Without what stands between texts at either end, nor a rank at the start, which may change."""
         start, end = self._stripped(start, end)
-        opening = [
-            self._vocabulary.text([token]) for token in self._tokens[start:end][:_RANK_TOKENS].tolist()
-        ]
+        opening = self._vocabulary.texts(self._tokens[start:end][:_RANK_TOKENS].tolist())
         if rank := _RANK.match("".join(opening)):
             start += 1 + bisect.bisect_left(list(itertools.accumulate(map(len, opening))), rank.end())
-        return self._stripped(start, end)
+            return self._stripped(start, end)
+        return start, end
 
     def _stripped(self, start: int, end: int) -> tuple[int, int]:
+        if start < end and not (self._is_filler[start] or self._is_filler[end - 1]):
+            return start, end
         text = np.flatnonzero(~self._is_filler[start:end])
         return (start + int(text[0]), start + int(text[-1]) + 1) if len(text) else (start, start)

@@ -93,6 +93,8 @@ class History:
         is_hint = (places < len(self._tokens)) & (starts >= first)
         if first >= WINDOW and is_hint.any():
             is_hint[is_hint] = ~np.isin(windows[starts[is_hint]], windows[starts[starts <= first - WINDOW]])
+        # Where one token repeats, all windows point to the last of the earlier ones.
+        is_hint[:-1] &= places[:-1] != places[1:]
         starts = starts[is_hint]
         shifts = places[is_hint].astype(np.int64) - starts
         # Of hints in a row that point along the same earlier text, the first and the last will do.

@@ -15,8 +15,8 @@ from vllm_patches.spans.prompt.markers import Marked
 _STEP = 16
 # A chat template may end a prompt with this many tokens that the next turn's prompt does not repeat.
 _UNREPEATED_END = 4
-# The most to keep of spliced prompts, counting one for each prompt, span, and token beside a span.
-_MAX_WEIGHT = 1 << 16
+# The most to keep of spliced prompts, counting one for each prompt and each span, and a little for their edges.
+_MAX_WEIGHT = 1 << 14
 
 
 class SplicedPrompt(NamedTuple):
@@ -25,7 +25,7 @@ class SplicedPrompt(NamedTuple):
 
     @property
     def weight(self) -> int:
-        return 1 + sum(1 + len(span.head) + len(span.tail) for span in self.spans)
+        return 1 + sum(1 + (len(span.head) + len(span.tail)) // 8 for span in self.spans)
 
 
 class Prefixes:
