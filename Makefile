@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-gpu lint matrix compatibility
+.PHONY: setup demo test test-gpu lint matrix compatibility clients
 
 setup: $(READY)
 
@@ -26,6 +26,13 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# In an environment of their own, since the package depends on none of these libraries.
+clients: $(READY)
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python build/clients
+	$(BIN)/uv pip install --quiet --python build/clients/bin/python anthropic langchain-classic langchain-openai \
+		litellm llama-index-core llama-index-llms-openai-like openai
+	$(BIN)/python -m benchmarks.clients build/clients/bin/python
 
 compatibility: $(READY)
 	$(BIN)/python -m tools.compatibility

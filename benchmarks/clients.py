@@ -12,6 +12,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import httpx
@@ -47,7 +48,7 @@ Query = tuple[str, list[str]]
 
 
 def queries(name: str) -> tuple[list[Query], list[Query]]:
-    """Those until each document has been seen twice, and those to measure. The last has only new documents."""
+    """Those until each document has been seen twice, and those to measure. The last has a new document."""
     generator, warm_up = random.Random(name), []
     documents = [prose((name, number), generator.randint(150, 250)) for number in range(NUM_DOCUMENTS)]
 
@@ -59,7 +60,7 @@ def queries(name: str) -> tuple[list[Query], list[Query]]:
     return warm_up, [*(draw() for _ in range(NUM_MEASURED)), (question(0), [prose((name, "new"))])]
 
 
-def reused(server: Server, name: str, ask) -> float:
+def reused(server: Server, name: str, ask: Callable[[str, list[str]], None]) -> float:
     """Cached tokens, less the fixed opening of each prompt, which is all that the last query finds."""
     warm_up, measured = queries(name)
     for query in warm_up:

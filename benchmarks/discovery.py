@@ -111,7 +111,7 @@ def output_part() -> bool:
     sampling = {"max_tokens": 4, "logprobs": 10, "ignore_eos": True}
     add_request = discovery.add_request
 
-    def timed(*arguments):
+    def timed(*arguments: object) -> bool:
         started = time.thread_time()
         result = add_request(*arguments)
         seconds.append(time.thread_time() - started)

@@ -131,3 +131,17 @@ def test_a_request_that_cannot_be_spliced_runs_exactly_and_is_no_fallback(llm, r
     # So long a history is not worth computing twice.
     assert is_exact(reference, unmarked(llm, Case(SECOND.tokens + text(8, 700), [])))
     assert counter(llm, "fallbacks") == before
+
+
+def test_documents_beside_images_are_discovered_and_the_images_computed(tiny, tmp_path):
+    from tests.spans import test_vision as vision
+    from tests.tiny_vision_models import build
+
+    first, second, picture = DOCUMENTS[0], DOCUMENTS[1], vision.picture(1)
+    with engine(build("qwen2.5-vl", tmp_path), DISCOVER, **vision.OPTIONS) as llm:
+        for seed in range(3):
+            parts = text(seed, 20), first, [10 + seed], picture, [10 + seed], second, text(seed, 9)
+            prompt = vision.WithImages.of(*parts)
+            output = prompt.run(llm, marked=False)
+        assert output.num_cached_tokens > 200
+        assert difference(output, prompt.run(llm)) < 1e-3

@@ -15,7 +15,7 @@ from vllm_patches.spans.prompt.markers import Marked
 _STEP = 16
 # A chat template may end a prompt with this many tokens that the next turn's prompt does not repeat.
 _UNREPEATED_END = 4
-# The most to keep of spliced prompts, counting one for each prompt and each span, and a little for their edges.
+# The most to keep of spliced prompts, counting one for each prompt and span, and a little for a span's edges.
 _MAX_WEIGHT = 1 << 14
 
 

@@ -10,6 +10,7 @@ from vllm_patches.spans.prompt import chat, markers
 
 _NAMES = (chat.KEY, *markers.PUBLIC_KEYS)
 _LONGEST_TYPO = 24
+_HOW_TO_MARK_ENTRIES = "set VLLM_V1_SPANS_AUTO_MIN_TOKENS on the server to make long entries spans"
 
 
 class Ignored(NamedTuple):
@@ -50,7 +51,7 @@ def in_definitions(definitions: object, name: str) -> Iterator[Ignored]:
                 continue
             yield from in_keys(holder, f"{name}[{number}]", [chat.KEY])
             if holder.get(chat.KEY):
-                detail = f"{chat.KEY} on {name}[{number}] is ignored; only the text of messages can be a span"
+                detail = f"{chat.KEY} on {name}[{number}] is ignored; {_HOW_TO_MARK_ENTRIES}"
                 yield Ignored(IgnoredMarker.TOOL, detail)
 
 
