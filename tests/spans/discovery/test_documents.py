@@ -67,10 +67,11 @@ def test_spans_neither_splinter_nor_multiply_as_neighbours_change(corpus, layout
     assert len(set(late)) <= 14
 
 
-def test_two_documents_that_were_neighbours_twice_are_told_apart_by_the_separator():
+@pytest.mark.parametrize("layout", [joined, traffic.with_metadata])
+def test_two_documents_that_were_neighbours_twice_are_told_apart_by_the_separator(layout):
     to = Traffic()
-    send(to, [0, 1, 2, 3, 4], 0)
-    assert numbers(send(to, [4, 1, 2, 0, 3], 1)) == [4, 1, 2, 0, 3]
+    send(to, [0, 1, 2, 3, 4], 0, layout)
+    assert numbers(send(to, [4, 1, 2, 0, 3], 1, layout)) == [4, 1, 2, 0, 3]
 
 
 def test_neighbours_with_paragraphs_part_once_they_have_been_seen_apart_and_stay_parted():

@@ -106,6 +106,11 @@ class Boundaries:
             return self._stripped(start, end)
         return start, end
 
+    def opening(self, place: int) -> bytes:
+        """The first two tokens of the text that starts at `place`, or just after it."""
+        start = self._stripped(place, min(place + _RANK_TOKENS, self.num_tokens))[0]
+        return self._tokens[start : start + 2].tobytes()
+
     def _stripped(self, start: int, end: int) -> tuple[int, int]:
         if start < end and not (self._is_filler[start] or self._is_filler[end - 1]):
             return start, end

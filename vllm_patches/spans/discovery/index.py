@@ -64,7 +64,7 @@ class Index:
         num_seen = self._prefixes.exact_length(hashes)
         first, earlier = max(num_seen, prompt.prefix_hit), []
         if continued := self._prefixes.continued(hashes, first):
-            earlier = [span for span in continued.spans if span.end <= len(tokens)]
+            earlier = list(continued.spans)
             first = num_seen = min(continued.length, len(tokens))
         new = []
         if len(tokens) - num_seen >= fingerprints.WINDOW:

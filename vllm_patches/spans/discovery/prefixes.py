@@ -33,7 +33,7 @@ class Prefixes:
 
     def __init__(self, size: int) -> None:
         self._exact = np.zeros(size, np.uint64)
-        # By the hash of all but the unrepeated end.
+        # By the hash of all but the unrepeated end, which always covers the spans.
         self._spliced: OrderedDict[int, SplicedPrompt] = OrderedDict()
         self._weight = 0
 
@@ -42,7 +42,8 @@ class Prefixes:
         exact = hashes[_STEP - 1 : spans[0].start if spans else None : _STEP]
         self._exact[self._slots(exact)] = exact
         if spans:
-            key, prompt = int(hashes[-1 - _UNREPEATED_END]), SplicedPrompt(len(hashes), spans)
+            num_repeated = max(len(hashes) - _UNREPEATED_END, spans[-1].end)
+            key, prompt = int(hashes[num_repeated - 1]), SplicedPrompt(len(hashes), spans)
             if replaced := self._spliced.pop(key, None):
                 self._weight -= replaced.weight
             self._spliced[key] = prompt

@@ -17,6 +17,7 @@ is whatever its neighbours are. One without, like the last header above, grows o
 import bisect
 import itertools
 import statistics
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from vllm_patches.spans.discovery.boundaries import Boundaries, Level
@@ -229,6 +230,10 @@ def _neighbours_parted(runs: list[Run], known: set[Interval], boundaries: Bounda
     if level == Level.MESSAGE or all(run[:2] in known for run in runs):
         return runs
     cuts = [boundaries.inside(run.start, run.end, level) for run in runs]
+    # Where documents begin alike, as with a file's name, that beginning is a part of the separator.
+    ((opening, count),) = Counter(boundaries.opening(run.start) for run in runs).most_common(1)
+    if 2 * count > len(runs):
+        cuts = [[cut for cut in inside if boundaries.opening(cut) == opening] for inside in cuts]
     lengths = [run.end - run.start for run, inside in zip(runs, cuts, strict=True) if not inside]
     if 2 * len(lengths) < len(runs):
         return runs
