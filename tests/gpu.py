@@ -21,6 +21,7 @@ FILES = {
     "test_scheduling.py",
     "test_serve_command.py",
     "test_settings.py",
+    "test_speculation.py",
     "test_vision.py",
 }
 LEFT_OUT = {

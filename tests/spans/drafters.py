@@ -11,6 +11,8 @@ WITHOUT_KV = {
     "ngram": {"prompt_lookup_min": 1, "prompt_lookup_max": 2},
     "suffix": {"suffix_decoding_max_tree_depth": 2, "suffix_decoding_corpus_tokens": 1024},
 }
+_EXPERTS = {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 64}
+_GLM_4_5 = ("glm4_moe", tiny_models._GROUPED | _EXPERTS | {"first_k_dense_replace": 0})
 
 
 def build(method, tiny, folder):
@@ -25,13 +27,23 @@ def build(method, tiny, folder):
     return tiny("qwen3"), config | {"model": build_eagle(folder, method)}
 
 
+def build_pair(name, tiny, folder):
+    """As `build`, for targets whose caches are of other kinds."""
+    config = {"method": "mtp", "num_speculative_tokens": NUM_DRAFTS}
+    if name == "deepseek-v3":
+        return build_with_mtp(folder, architecture=tiny_models.ARCHITECTURES[name]), config
+    if name == "gemma4":
+        return tiny(name), config | {"model": build_gemma4_assistant(folder)}
+    return tiny(name), config | {"method": "draft_model", "model": tiny("phi")}
+
+
 def _random(*shape):
     return torch.randn(shape) * 0.12
 
 
 def _save(folder, model_type, **differences):
     """Returns the weights, as a published checkpoint names them."""
-    options = tiny_models._SHAPE | tiny_models._GROUPED | differences
+    options = tiny_models._SHAPE | differences
     torch.manual_seed(1)
     config = transformers.AutoConfig.for_model(model_type, **options)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
@@ -40,7 +52,9 @@ def _save(folder, model_type, **differences):
 
 def build_eagle(folder, method):
     """One Llama layer. Its RoPE base and its number of KV heads are not the target's."""
-    differences = {"num_hidden_layers": 1, "num_key_value_heads": 1} | tiny_models._rope(theta=500.0)
+    differences = {"num_hidden_layers": 1, "num_key_value_heads": 1, "head_dim": 32} | tiny_models._rope(
+        theta=500.0
+    )
     if method == "eagle3":
         differences["eagle_aux_hidden_state_layer_ids"] = [0, 1, 2]
     saved = _save(folder, "llama", **differences)
@@ -59,24 +73,32 @@ def build_eagle(folder, method):
     return str(folder)
 
 
-def build_with_mtp(folder, num_modules=1):
-    """GLM-4.5. The layers after the first two are its MTP modules."""
-    experts = {
-        "first_k_dense_replace": 0,
-        "moe_intermediate_size": 64,
-        "n_routed_experts": 2,
-        "num_experts_per_tok": 1,
-    }
-    weights = _save(folder, "glm4_moe", num_hidden_layers=2 + num_modules, **experts)
+def build_with_mtp(folder, num_modules=1, architecture=_GLM_4_5):
+    """The layers after the first two are its MTP modules."""
+    model_type, differences = architecture
+    weights = _save(folder, model_type, num_hidden_layers=2 + num_modules, **differences)
     size = tiny_models._SHAPE["hidden_size"]
     for layer in (f"model.layers.{2 + number}" for number in range(num_modules)):
-        weights |= {
-            f"{layer}.{name}.weight": torch.ones(size) for name in ("enorm", "hnorm", "shared_head.norm")
-        }
+        norms = ("enorm", "hnorm", "shared_head.norm")
+        weights |= {f"{layer}.{name}.weight": torch.ones(size) for name in norms}
         weights[f"{layer}.eh_proj.weight"] = _random(size, 2 * size)
         weights[f"{layer}.shared_head.head.weight"] = weights["lm_head.weight"].clone()
+        weights[f"{layer}.embed_tokens.weight"] = weights["model.embed_tokens.weight"].clone()
     save_file(weights, f"{folder}/model.safetensors")
     config = transformers.AutoConfig.from_pretrained(folder)
     config.update({"num_hidden_layers": 2, "num_nextn_predict_layers": num_modules})
     config.save_pretrained(folder)
+    return str(folder)
+
+
+def build_gemma4_assistant(folder):
+    """It has no KV of its own, and reads the target's."""
+    text = tiny_models._SHAPE | tiny_models.ARCHITECTURES["gemma4"][1] | {"vocab_size_per_layer_input": 0}
+    config = transformers.AutoConfig.for_model(
+        "gemma4_assistant",
+        text_config={"model_type": "gemma4_text", **text},
+        backbone_hidden_size=text["hidden_size"],
+    )
+    torch.manual_seed(1)
+    transformers.Gemma4AssistantForCausalLM(config).save_pretrained(folder)
     return str(folder)

@@ -81,8 +81,8 @@ class DraftingSimulation(Simulation):
         sampled = self._verified(name, count - num_drafts, invalid)
         for _ in range(self._random.randint(0, num_drafts)):
             sampled += self._verified(name, 1, invalid)
-        for position in range(start, row["at"]):
-            self.next_tokens[_slot(row["tables"][0], position)] = row["tokens"][position + 1]
+        for position, token in enumerate(row["tokens"][start + 1 : row["at"] + 1], start):
+            self.next_tokens[_slot(row["tables"][0], position)] = token
         if name in self._our_rows:
             assert not (sampled or num_drafts)
             return sampled

@@ -75,7 +75,7 @@ def total(llm, name):
 
 def acceptance(llm, case, **options):
     before = [total(llm, name) for name in ("accepted_tokens", "draft_tokens")]
-    case.run(llm, 4, max_tokens=25, logprobs=None, **options)
+    case.run(llm, 4, max_tokens=17, logprobs=None, **options)
     return (total(llm, "accepted_tokens") - before[0]) / (total(llm, "draft_tokens") - before[1])
 
 
@@ -230,15 +230,17 @@ def test_every_release_splices_or_names_the_method(drafting, log):
     assert is_new_enough or any("the method eagle needs vLLM 0.33" in line for line in log)
 
 
-def test_a_draft_model_of_another_shape_beside_sliding_windows(tiny, drafting):
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "deepseek-v3"])
+def test_drafters_beside_sliding_windows_mixed_block_sizes_and_mla(tiny, tmp_path, name):
+    from tests.spans.drafters import build_pair
     from tests.spans.reference import Reference
 
-    config = drafting("draft_model")[1] | {"model": tiny("phi")}
-    with engine(tiny("gemma3"), speculative_config=config, max_model_len=256) as llm:
-        outputs = run_all(llm, [CASE, MOVED], 4, max_tokens=5)
-        assert counter(llm, "fallbacks") == 0
+    target, config = build_pair(name, tiny, tmp_path)
+    with engine(target, speculative_config=config, max_model_len=256) as llm:
+        outputs = [case.run(llm, 4, max_tokens=4) for case in (CASE, MOVED)]
+        assert total(llm, "draft_tokens") > 0 == counter(llm, "fallbacks")
     for case, output in zip([CASE, MOVED], outputs, strict=True):
-        assert Reference(tiny("gemma3"), anchor=[1]).error(output, case.spans, 4) < 1e-3
+        assert Reference(target, anchor=[1]).error(output, case.spans, 4) < 1e-3
 
 
 def test_an_unsupported_method_runs_exactly_and_is_named(real_vllm, tmp_path, log):

@@ -1,9 +1,12 @@
 """Corners of speculative decoding, on vLLM's real scheduler without a model."""
 
+import copy
+
 import pytest
 
 from tests.spans.helpers import Case, Doc, doc, text
 from tests.spans.scheduler.test_simulated import run
+from vllm_patches.spans.vllm_hooks import support
 
 
 def start(configs, blocks, **options):
@@ -58,3 +61,21 @@ def test_a_load_with_holes_that_leaves_one_token(drafting_configs, is_async, fai
     simulation.expect(request, [], None)
     run(simulation, request)
     assert simulation.counts["recomputed_tokens"] > 0
+
+
+@pytest.mark.parametrize(
+    ("change", "explanation"),
+    [
+        ({"method": "dflash"}, "the method dflash is not supported; use one of ngram"),
+        ({"custom_method": "vendors"}, "the method vendors is not supported"),
+        ({"parallel_drafting": True}, "the method eagle is not supported with parallel drafting"),
+    ],
+)
+def test_a_method_that_is_not_supported_is_named(drafting_configs, change, explanation):
+    config = copy.copy(drafting_configs("eagle")[0])
+    assert not list(support.in_config(config))
+    config.speculative_config = copy.copy(config.speculative_config)
+    vars(config.speculative_config).update(change)
+    (obstacle,) = support.in_config(config)
+    assert obstacle.reason.label == "speculative_decoding"
+    assert explanation in obstacle.explanation

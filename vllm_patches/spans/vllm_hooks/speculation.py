@@ -7,15 +7,11 @@ from vllm_patches.spans.planning.drafting import Drafting
 from vllm_patches.spans.planning.step import Step
 from vllm_patches.spans.vllm_hooks import interfaces
 
-# By method, the class that vLLM runs for it. Others write KV in ways that `drafter.py` does not confine.
+_METHODS = ("ngram", "ngram_gpu", "suffix", "draft_model", "eagle", "eagle3", "mtp")
+# The classes that vLLM runs for those. Others write KV in ways that `drafter.py` does not confine.
 _SPECULATORS = {
-    "ngram": "NgramGPUSpeculator",
-    "ngram_gpu": "NgramGPUSpeculator",
-    "suffix": "SuffixSpeculator",
-    "draft_model": "StandaloneARSpeculator",
-    "eagle": "EagleSpeculator",
-    "eagle3": "EagleSpeculator",
-    "mtp": "MTPSpeculator",
+    *("NgramGPUSpeculator", "SuffixSpeculator", "StandaloneARSpeculator"),
+    *("EagleSpeculator", "MTPSpeculator", "Gemma4Speculator"),
 }
 
 
@@ -26,8 +22,8 @@ def problem_in(config: Any) -> str:
         return ""
     custom_method = getattr(speculative, "custom_method", None)
     subject = f"speculative decoding with the method {custom_method or speculative.method}"
-    if custom_method or speculative.method not in _SPECULATORS:
-        return f"{subject} is not supported; use one of {', '.join(_SPECULATORS)}"
+    if custom_method or speculative.method not in _METHODS:
+        return f"{subject} is not supported; use one of {', '.join(_METHODS)}"
     # This attribute came with the release that has all else that is needed.
     if not hasattr(config, "num_hash_lookahead_tokens"):
         return f"{subject} needs vLLM 0.33 or newer"
@@ -43,11 +39,11 @@ def _variant(speculative: Any) -> str:
         return "parallel drafting"
     if speculative.use_multi_module_mtp():
         return "several MTP modules"
+    # From vLLM 0.34 on, a checkpoint can name a class of its own.
     if hasattr(speculative, "speculator_config"):
         name = speculative.speculator_config.speculator_class.rpartition(".")[2]
-        return "" if name == _SPECULATORS[speculative.method] else f"its {name}"
-    # Before vLLM 0.34, a draft model could not name a class of its own.
-    return "its Gemma4Speculator" if speculative.use_gemma4_mtp() else ""
+        return "" if name in _SPECULATORS else f"its {name}"
+    return ""
 
 
 def drafting_of(config: Any) -> Drafting:
