@@ -74,6 +74,7 @@ class DraftingSimulation(Simulation):
 
     def _forward(self, name, count, invalid):
         row, num_drafts = self.rows[name], len(self._output.scheduled_spec_decode_tokens.get(name, ()))
+        self.counts["drafts"] += num_drafts
         self._num_input_tokens += count + self._tokens_per_row
         if self._is_decoding(name):
             assert row["has_sampled"] == "and drafted" or name not in self.scheduler.requests, "no drafts"

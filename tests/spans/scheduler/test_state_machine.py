@@ -191,23 +191,24 @@ class Machine(RuleBasedStateMachine):
 def test_every_read_is_right_budgets_hold_and_everything_ends(monkeypatch, tiny, model, connector):
     with engine(tiny(model), max_model_len=256) as llm:
         configs = (scheduler_of(llm).vllm_config, scheduler_of(llm).kv_cache_config)
-    explore(monkeypatch, configs, connector, EXAMPLES)
+    explore(monkeypatch, configs, connector, "cached runs", "fallbacks:no_room")
 
 
 @pytest.mark.parametrize(("method", "connector"), [("draft_model", True), ("eagle", False)])
 def test_with_a_drafter_no_lookahead_slot_is_missing_or_read(
     monkeypatch, drafting_configs, method, connector
 ):
-    explore(monkeypatch, drafting_configs(method), connector, EXAMPLES // 2)
+    explore(monkeypatch, drafting_configs(method), connector, "drafts")
 
 
-def explore(monkeypatch, configs, connector, num_examples):
+def explore(monkeypatch, configs, connector, *events):
+    """The run must meet these events, beside the usual ones."""
     seen, copy = Counter(), CachedRuns.copy
     monkeypatch.setattr(CachedRuns, "copy", lambda *args: seen.update(["cached runs"]) or copy(*args))
     run_state_machine_as_test(
         seed(0)(lambda: Machine(configs, connector, seen)),
         settings=settings(
-            max_examples=num_examples,
+            max_examples=EXAMPLES,
             stateful_step_count=20,
             deadline=None,
             database=None,
@@ -216,7 +217,5 @@ def explore(monkeypatch, configs, connector, num_examples):
             suppress_health_check=list(HealthCheck),
         ),
     )
-    assert all(
-        seen[event] for event in ("hits", "misses", "preempted", "cached runs", "fallbacks:no_room")
-    ), seen
+    assert all(seen[event] for event in ("hits", "misses", "preempted", *events)), seen
     assert seen["probed_tokens"] > 0 == seen["failed_probes"]
