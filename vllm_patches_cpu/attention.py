@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionImpl
 
-from vllm_patches_cpu.attention_plan import plan
+from vllm_patches_cpu.attention_plan import Context, plan
 
 _DEFAULT_BLOCK_SIZE = 16
 
@@ -64,14 +64,20 @@ class TorchAttention(TritonAttentionImpl):
             return output.zero_()
         rows = (attn_metadata.query_start_loc, attn_metadata.seq_lens, attn_metadata.block_table)
         by_head = output.view(query.shape)
-        for blocks, tiles in plan(*rows, kv_cache.shape[2], self.window, self.is_plain):
-            keys, values = self._gather(layer, kv_cache, blocks, query.dtype)
-            for tokens, seen, positions in tiles:
+        for context in plan(*rows, kv_cache.shape[2], self.window, self.is_plain):
+            keys, values = self.read_context(layer, kv_cache, attn_metadata, context, query.dtype)
+            for tokens, seen, positions in context.tiles:
                 result = self._attend(
                     query[tokens].transpose(0, 1), keys[:, seen], values[:, seen], positions
                 )
                 by_head[tokens] = result.transpose(0, 1)
         return output
+
+    def read_context(
+        self, layer: Any, kv_cache: torch.Tensor, attn_metadata: Any, context: Context, dtype: torch.dtype
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """A copy of its keys and values, which a backend that extends this one may change."""
+        return self._gather(layer, kv_cache, context.blocks, dtype)
 
     def _gather(
         self, layer: Any, kv_cache: torch.Tensor, blocks: torch.Tensor, dtype: torch.dtype

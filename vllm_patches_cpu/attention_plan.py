@@ -31,6 +31,7 @@ class Tile(NamedTuple):
 class Context(NamedTuple):
     blocks: torch.Tensor
     tiles: list[Tile]
+    longest_row: int
 
 
 class _Run(NamedTuple):
@@ -53,6 +54,7 @@ class _SharedBlocks:
     first_column: int
     ids: list[int]
     rows: list[_Run]
+    longest_row: int
 
     def join(self, row: _Run, first_column: int, ids: list[int]) -> bool:
         """Take a row that ends no later than the others, if the columns that both have are equal."""
@@ -102,14 +104,14 @@ def _plan(
         ids = table[index, first_column : -(-row.end // block_size)].tolist()
         group = holders.get(ids[-1])
         if group is None or not group.join(row, first_column, ids):
-            group = _SharedBlocks(first_column, ids, [row])
+            group = _SharedBlocks(first_column, ids, [row], index)
             groups.append(group)
         holders.update(dict.fromkeys(ids, group))
     contexts = []
     for group in groups:
         runs = [run for row in group.rows for run in _split(row, window, has_causal_kernel)]
         tiles = [_tile(near, group.first_column * block_size) for near in _neighbours(runs)]
-        contexts.append(Context(torch.tensor(group.ids), tiles))
+        contexts.append(Context(torch.tensor(group.ids), tiles, group.longest_row))
     return contexts
 
 

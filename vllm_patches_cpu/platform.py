@@ -43,6 +43,9 @@ class TorchCpuPlatform(CpuPlatform):
         kernels.install()
         if attn_selector_config.use_mla:
             return f"{__package__}.latent_attention.TorchLatentBackend"
+        # Of vLLM's own backends none runs here, but one that a plugin has registered may.
+        if selected_backend is not None and selected_backend.name == "CUSTOM":
+            return selected_backend.get_path()
         return f"{__package__}.attention.TorchAttentionBackend"
 
     @classmethod

@@ -99,7 +99,7 @@ def test_e4m3_rounds_as_torch_does_at_every_tie_and_saturates():
 
 def test_a_kernel_that_fails_the_self_check_gives_way_to_torch(tiny, reference, log, monkeypatch):
     monkeypatch.setattr("vllm_patches.spans.worker.self_check.KERNEL_DEVICES", ("cpu", "cuda"))
-    monkeypatch.setattr("vllm_patches.spans.kv.triton_splice._fixed_point", lambda frequency: 0)
+    monkeypatch.setattr("vllm_patches.spans.kv.triton_splice.fixed_point", lambda frequency: 0)
     case = Case.of(text(0, 9), doc(1, 60), text(2, 5))
     with engine(tiny("llama")) as llm:
         assert reference.error(case.run(llm, 0), case.spans, 0) < 1e-3

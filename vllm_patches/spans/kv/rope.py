@@ -1,5 +1,6 @@
 """Rotary position embeddings: turning keys by a difference in position."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -34,6 +35,11 @@ class Rope:
         x_sin = x * sin
         x.mul_(cos).addcmul_(y, sin, value=-1)
         y.mul_(cos).add_(x_sin)
+
+
+def fixed_point(frequency: float) -> int:
+    """Radians as a signed 64-bit fraction of a full turn."""
+    return (round(frequency / math.tau * 2**64) + 2**63) % 2**64 - 2**63
 
 
 def candidates(frequency_sets: Iterable[Sequence[float]]) -> list[Rope]:

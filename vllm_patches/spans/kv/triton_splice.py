@@ -9,6 +9,7 @@ import triton.language as tl
 
 from vllm_patches.spans.kv.layout import Layer
 from vllm_patches.spans.kv.moves import Moves
+from vllm_patches.spans.kv.rope import fixed_point
 from vllm_patches.spans.kv.triton_e4m3 import decode, encode
 
 _TOKENS_PER_PROGRAM = 16
@@ -130,7 +131,7 @@ class Launch:
         first = layers[0]
         device, geometry = first.cache.device, first.geometry()
         addresses = [layer.cache.data_ptr() for layer in layers]
-        frequencies = [_fixed_point(frequency) for layer in layers for frequency in layer.rope.frequencies]
+        frequencies = [fixed_point(frequency) for layer in layers for frequency in layer.rope.frequencies]
         self._addresses = torch.tensor(addresses, dtype=torch.uint64, device=device)
         self._frequencies = torch.tensor(frequencies or [0], dtype=torch.int64, device=device)
         as_bytes = geometry.dtype == torch.float8_e4m3fn and not _has_e4m3()
@@ -187,8 +188,3 @@ def _has_e4m3() -> bool:
         return False
     target = triton.runtime.driver.active.get_current_target()
     return target.backend != "cuda" or target.arch >= 89
-
-
-def _fixed_point(frequency: float) -> int:
-    """Radians as a signed 64-bit fraction of a full turn."""
-    return (round(frequency / math.tau * 2**64) + 2**63) % 2**64 - 2**63

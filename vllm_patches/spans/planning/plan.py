@@ -21,6 +21,7 @@ class Plan:
     tenant: stands for the salt and the LoRA adapter.
     num_exact_blocks: how many of the first blocks keep vLLM's own hashes.
     num_hash_lookahead_tokens: how many tokens after each block its hash covers.
+    is_shared: the request reads its sources' whole blocks in place, and copies only the rest.
     """
 
     num_prompt_tokens: int
@@ -34,6 +35,7 @@ class Plan:
     tenant: bytes = b""
     num_exact_blocks: int = 0
     num_hash_lookahead_tokens: int = 0
+    is_shared: bool = False
 
     @property
     def is_approximate(self) -> bool:

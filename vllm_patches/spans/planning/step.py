@@ -36,6 +36,18 @@ class Copy(NamedTuple):
     is_from_source: bool = True
 
 
+class SharedBlocks(NamedTuple):
+    """Places in a request's block table that hold a source's blocks. Their keys lack a turn by `shift`."""
+
+    first: int
+    num_blocks: int
+    shift: int
+
+    @property
+    def indices(self) -> range:
+        return range(self.first, self.first + self.num_blocks)
+
+
 class Question(NamedTuple):
     """The workers score the positions up to `end` by the attention that [start, end) pays them.
 
@@ -51,7 +63,7 @@ class Step(NamedTuple):
     """The copies run before the rows.
 
     If `is_last`, the request has passed all its segments, and its last row goes on as an ordinary request.
-    A probe's `question` is the end of its last row.
+    A probe's `question` is the end of its last row. `shared` says which of `block_ids` are not its own.
     """
 
     block_ids: Blocks
@@ -59,3 +71,4 @@ class Step(NamedTuple):
     copies: list[Copy]
     is_last: bool
     question: Question | None = None
+    shared: Sequence[SharedBlocks] = ()

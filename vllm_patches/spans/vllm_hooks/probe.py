@@ -116,6 +116,7 @@ class Scorer:
 
         from vllm_patches.spans.kv.layout import slot_numbers
         from vllm_patches.spans.kv.moves import upload
+        from vllm_patches.spans.kv.shifts import angles_by_slot
         from vllm_patches.spans.worker.scoring import attention_received
 
         positions = np.arange(step.rows[-1].end)
@@ -123,13 +124,18 @@ class Scorer:
         tables = np.array([table[: -(-len(positions) // size)] for table in block_ids])
         slots = upload(torch.from_numpy(slot_numbers(tables, positions, size)), self._runner.device)
         scores = torch.zeros(len(positions), device=slots.device)
+        ropes = {layer.rope for layer in self._layers} if step.shared else ()
+        angles = {
+            rope: angles_by_slot(rope, step.shared, tables.shape[1], size, slots.device) for rope in ropes
+        }
         for layer in self._layers:
             attention, queries = self._attention[layer.name], self._queries[request_id, layer.name]
             if mla.is_latent(attention):
                 queries = mla.latent_queries(attention, queries)
             if layer.cache.element_size() == 1:
                 queries = queries * attention._k_scale
-            scores += attention_received(layer, queries, slots[layer.group], _window_of(attention))
+            window, turns = _window_of(attention), angles.get(layer.rope, ())
+            scores += attention_received(layer, queries, slots[layer.group], window, turns)
         return tensor_model_parallel_all_reduce(scores)
 
 

@@ -1,5 +1,7 @@
 """How much attention a question pays to each position before it. Nothing here makes the host wait."""
 
+from collections.abc import Sequence
+
 import torch
 
 from vllm_patches.spans.kv.layout import Layer
@@ -9,12 +11,17 @@ _CHUNK_NUMBERS = 4 << 20
 
 
 def attention_received(
-    layer: Layer, queries: torch.Tensor, slots: torch.Tensor, window: int = 0
+    layer: Layer,
+    queries: torch.Tensor,
+    slots: torch.Tensor,
+    window: int = 0,
+    angles: Sequence[torch.Tensor] = (),
 ) -> torch.Tensor:
     """For each position, its attention weights summed over the queries and heads of one layer.
 
     `slots` are those of all positions up to the last query's. `queries` are [tokens, heads, head size] in
     float32, scaled so that their product with a stored key is the logit. `window` is 0 for full attention.
+    `angles`, from `Rope.angles`, are what each slot's key has yet to be turned by, if some blocks are shared.
     """
     num_queries, num_heads, size = queries.shape
     length, num_kv_heads, keys_at = len(slots), layer.cache.shape[1], layer.layout.keys
@@ -27,7 +34,10 @@ def attention_received(
     chunks = [(start, min(start + step, length)) for start in range(first, length, step)]
 
     def logits(start: int, end: int) -> torch.Tensor:
-        keys = layer.read(slots[start:end])[..., keys_at.start : keys_at.stop]
+        vectors = layer.read(slots[start:end])
+        if angles:
+            layer.turn(vectors, *(table[start:end] for table in angles))
+        keys = vectors[..., keys_at.start : keys_at.stop]
         result = grouped @ keys.permute(1, 2, 0)
         # Without a window, only the question's own positions are hidden from any of its tokens.
         masked_from = start if window else min(max(length - num_queries, start), end)

@@ -78,6 +78,10 @@ def verify(layers: Sequence[Layer], moves: Moves) -> tuple[Splicer, Report]:
     return kernel, Report(error=error, method="Triton")
 
 
+def tolerance(layer: Layer) -> float:
+    return _TOLERANCES.get(layer.cache.dtype, _E4M3_TOLERANCE)
+
+
 def _compare(
     layers: Sequence[Layer],
     found: Sequence[torch.Tensor],
@@ -88,7 +92,7 @@ def _compare(
     worst = 0.0
     for layer, *pair in zip(layers, found, expected, strict=True):
         error = over_tokens(relative_errors(layer, *pair)).item()
-        limit = _TOLERANCES.get(layer.cache.dtype, _E4M3_TOLERANCE)
+        limit = tolerance(layer)
         # Written so that NaN fails.
         if not error <= limit:
             raise Failed(f"{complaint} in layer {layer.name}, by {error:.2g} where {limit} is allowed")
