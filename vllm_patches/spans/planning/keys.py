@@ -78,11 +78,14 @@ class ApproximateHasher:
         num_lookahead_tokens: int = 0,
         media: Sequence[Media] = (),
         is_for_one_question: bool = False,
+        is_shared: bool = False,
     ) -> None:
         # As in vLLM's hashes, a block waits for and covers the later tokens that a drafter's KV depends on.
         self._lookahead = num_lookahead_tokens
         # A probe's blocks will be written again, so it must not find those of a request without gaps.
         self._label = b"probe " if is_probe else b""
+        # With shared blocks, which tokens a block holds depends on where their segment ends.
+        self._is_shared = is_shared
         self._media, self._is_for_one_question = media, is_for_one_question
         self._segments, self._documents, self._block_size, self._root = segments, documents, block_size, root
 
@@ -106,6 +109,8 @@ class ApproximateHasher:
                 segment = segments[index]
                 digest.update(b"%d %d %d " % (segment.start, min(segment.end, end), segment.offset))
                 digest.update(self._label + self._documents[segment.span].key)
+                if self._is_shared:
+                    digest.update(b"shared up to %d " % segment.end)
                 num_spliced += min(segment.end, end) - max(segment.start, start)
                 if segment.end > end:
                     break

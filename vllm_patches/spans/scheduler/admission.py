@@ -15,6 +15,7 @@ from vllm_patches.spans.planning.segments import SplicedSegment, spliced_segment
 from vllm_patches.spans.prompt import markers
 from vllm_patches.spans.scheduler.interfaces import Request
 from vllm_patches.spans.scheduler.lora_versions import LoraVersions
+from vllm_patches.spans.scheduler.sharing import SharingRule
 from vllm_patches.spans.store.pool import Pool
 
 
@@ -35,6 +36,8 @@ class Admission:
     lora_versions: LoraVersions = field(default_factory=LoraVersions)
     # Whether attention expands each row's whole context, which makes runs costly.
     expands_contexts: bool = False
+    # Set if requests may read their sources' blocks in place.
+    sharing: SharingRule | None = None
 
     def admit(self, request: Request, discovered: Sequence[markers.Marked] = ()) -> Plan | None:
         """None for a request with nothing to splice. `discovered` are spans for a request that marks none."""
@@ -57,9 +60,6 @@ class Admission:
         spliced = {segment.span: marked[segment.span] for segment in segments}
         texts = ([*span.head, *prompt[span.start : span.end], *span.tail] for span in spliced.values())
         documents = dict(zip(spliced, self.documents(texts, tenant), strict=True))
-        self.check_room(
-            request.num_prompt_tokens, max(len(document.tokens) for document in documents.values())
-        )
         # The blocks before the first splice are exact, and are shared with ordinary requests. But after an
         # adapter's reload, vLLM's hashes for them would find what the old weights computed.
         num_exact_blocks = 0 if lora_version else segments[0].start // block_size
@@ -81,6 +81,12 @@ class Admission:
             num_exact_blocks=num_exact_blocks,
             num_hash_lookahead_tokens=self.pool.drafting.num_hash_lookahead_tokens,
         )
+        if self.sharing:
+            plan = self.sharing.apply(plan, request)
+        # A request that could outgrow the pool while it shares must be able to copy.
+        may_copy = not (self.sharing and self.sharing.fits_to_the_end(plan, request))
+        longest_source = max(len(document.tokens) for document in documents.values())
+        self.check_room(request.num_prompt_tokens if may_copy else 0, longest_source)
         if not costs.is_affordable(plan) or (self.expands_contexts and not expansion.pays(plan)):
             raise Fallback(FallbackReason.SPANS_TOO_SHORT)
         return plan

@@ -1,6 +1,6 @@
 """What the span cache needs of a request and of vLLM's scheduler. `vllm_hooks/adapters.py` provides it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from vllm_patches.spans.fallbacks import FallbackReason
@@ -37,6 +37,10 @@ class Request(Protocol):
         """The prompt's tokens and those generated so far."""
 
     @property
+    def max_tokens(self) -> int:
+        """The most that it may generate."""
+
+    @property
     def extra_args(self) -> Mapping[str, object]: ...
 
     @property
@@ -65,6 +69,9 @@ class Request(Protocol):
     def block_hash(self, block_index: int) -> bytes: ...
 
     def block_ids(self) -> Blocks: ...
+
+    def keep_own_blocks(self, num_blocks: int, shared: Container[int]) -> None:
+        """Give it a table of at least `num_blocks`, with the null block at just the `shared` places."""
 
     def publish_blocks(self, num_tokens: int) -> None:
         """Enter the full blocks among the first `num_tokens` in the prefix cache."""

@@ -2,6 +2,7 @@
 
 from vllm_patches.spans.planning.plan import Plan
 from vllm_patches.spans.planning.segments import SplicedSegment
+from vllm_patches.spans.planning.sharing import num_shared_blocks
 from vllm_patches.spans.scheduler.cached_runs import CachedRuns
 from vllm_patches.spans.scheduler.request_state import RequestState
 from vllm_patches.spans.store.pool import Pool
@@ -20,10 +21,12 @@ def lease_ahead(state: RequestState, position: int, sources: Sources, pool: Pool
     """Lease the next source, and the ones after it as long as they leave `headroom` blocks free.
 
     A request that is about to start leases them all, and so waits until they all fit. But if that takes more
-    than half the pool, the engine would have to drain first, so such a request goes source by source.
+    than half the pool, the engine would have to drain first, so such a request goes source by source,
+    unless it shares their blocks.
     """
     plan, is_running = state.plan, state.request.is_running
     takes_all = not is_running and 2 * _num_blocks_with_all_sources(plan, pool) <= pool.num_usable_blocks
+    takes_all |= plan.is_shared
     own = leased_by(state)
     # A running request has had its prompt's blocks since it started.
     num_needed = headroom + (0 if is_running else _num_prompt_blocks(plan, pool))
@@ -71,9 +74,13 @@ def release(state: RequestState, sources: Sources) -> None:
 
 def _num_prompt_blocks(plan: Plan, pool: Pool) -> int:
     num_slots = plan.num_prompt_tokens + pool.drafting.num_lookahead_tokens
-    return pool.num_groups * -(-num_slots // pool.block_size)
+    num_shared = num_shared_blocks(plan, pool.block_size) if plan.is_shared else 0
+    return pool.num_groups * (-(-num_slots // pool.block_size) - num_shared)
 
 
 def _num_blocks_with_all_sources(plan: Plan, pool: Pool) -> int:
-    hashes = set().union(*(document.hashes for document in plan.documents.values()))
-    return _num_prompt_blocks(plan, pool) + pool.num_groups * len(hashes)
+    return _num_prompt_blocks(plan, pool) + num_source_blocks(plan, pool)
+
+
+def num_source_blocks(plan: Plan, pool: Pool) -> int:
+    return pool.num_groups * len(set().union(*(document.hashes for document in plan.documents.values())))

@@ -23,6 +23,7 @@ from vllm_patches.spans.scheduler import leases
 from vllm_patches.spans.scheduler.interfaces import Request, StepLimits
 from vllm_patches.spans.scheduler.probes import Probes
 from vllm_patches.spans.scheduler.request_state import RequestState
+from vllm_patches.spans.scheduler.sharing import Sharing
 from vllm_patches.spans.scheduler.stats import SpanCacheStats
 from vllm_patches.spans.scheduler.step_builder import StepBuilder, num_final_tokens
 from vllm_patches.spans.store.pool import Pool
@@ -70,7 +71,8 @@ class Planner:
         self.sources = Sources(pool)
         self.states = states
         self._steps = StepBuilder(pool, self.sources, stats)
-        self.probes = Probes(states, stats)
+        self.probes = Probes(states, stats, pool.block_size)
+        self._sharing = Sharing(pool, self.sources)
         self.pending = PendingStep()
 
     def add(self, request: Request, plan: Plan) -> None:
@@ -86,6 +88,9 @@ class Planner:
         if not progress.needs_proposal(state.plan):
             return num_offered_tokens
         if state.phase is Phase.AWAITING_SCORES or (state.plan.probe and self.probes.is_duplicate(state)):
+            return 0
+        if state.plan.is_shared and state.phase is Phase.WAITING and self._sharing.gives_up(state):
+            # vLLM has looked for a prefix hit under hashes that are no longer the request's.
             return 0
         position = progress.position(state.plan)
         if state.phase is Phase.WAITING and not state.plan.probe and not state.cached_runs:
@@ -117,8 +122,14 @@ class Planner:
             # computed, other requests would have been admitted into that room, and be preempted for it.
             end = max(end, state.plan.num_prompt_tokens)
             reserved_blocks += self._headroom(state)
+        num_computed_tokens = self.pending.progress[request_id].num_computed_tokens
+        if state.plan.is_shared:
+            reserved_blocks += self._sharing.num_missing_blocks(state, num_computed_tokens, end)
+        if state.plan.is_shared and is_starting:
+            running = (one for one in self.states.values() if one is state or one.request.is_running)
+            return Allocation(1, reserved_blocks + self._sharing.num_blocks_for_repairs(running), True)
         return Allocation(
-            max(end - self.pending.progress[request_id].num_computed_tokens, 1),
+            max(end - num_computed_tokens, 1),
             reserved_blocks,
             is_starting and state.request.num_tokens > state.plan.num_prompt_tokens,
         )
@@ -133,6 +144,8 @@ class Planner:
                 self.probes.started(state)
             elif state.phase is not Phase.REPAIRING:
                 state.on(Event.BLOCKS_ALLOCATED)
+            if state.plan.is_shared:
+                self._sharing.lay_out(state, proposal.walk.end)
             state.request.publish_blocks(num_final_tokens(state.plan, proposal))
             for source in leases.leased_by(state):
                 self.sources.allocate(source)
@@ -165,6 +178,8 @@ class Planner:
             if not state.request.is_running:
                 # Blocks held for a waiting request could keep the running ones from finishing.
                 leases.release(state, self.sources)
+            elif state.shared_sources and state.phase is Phase.ORDINARY:
+                self._sharing.release_unshared(state)
         return steps
 
     def preempt(self, state: RequestState) -> None:
@@ -177,6 +192,7 @@ class Planner:
         # Blocks are published as they are allocated. If this step had some, they will now never be filled.
         request.unpublish_blocks_from(request.num_computed_tokens // self._pool.block_size)
         leases.release(state, self.sources)
+        self._sharing.release(state)
         state.on(Event.PREEMPTED)
         self.probes.abandoned(state)
         if not state.plan.is_approximate:
@@ -185,6 +201,7 @@ class Planner:
 
     def finish(self, state: RequestState) -> None:
         leases.release(state, self.sources)
+        self._sharing.release(state)
         self.probes.abandoned(state)
         self._stats.forget(state.request.request_id)
         del self.states[state.request.request_id]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from vllm_patches.spans.planning import repair
+from vllm_patches.spans.planning import repair, sharing
 from vllm_patches.spans.planning.intervals import Interval
 from vllm_patches.spans.planning.policies import DEFAULT_GAP_LENGTH, first_tokens
 from vllm_patches.spans.planning.progress import Event, Phase
@@ -20,8 +20,8 @@ class Probes:
     """Choices are remembered by prompt. So the same prompt again needs no probe, is a prefix hit, and gets
     the same gaps even where rounding would have decided a near tie the other way."""
 
-    def __init__(self, states: Mapping[str, RequestState], stats: SpanCacheStats) -> None:
-        self._states, self._stats = states, stats
+    def __init__(self, states: Mapping[str, RequestState], stats: SpanCacheStats, block_size: int) -> None:
+        self._states, self._stats, self._block_size = states, stats, block_size
         self._remembered: dict[bytes, list[Interval]] = {}
         # Numbered across requests, since a client may abort one and use its id again.
         self._attempts = itertools.count(1)
@@ -60,6 +60,10 @@ class Probes:
         state.scores[: question.end] += np.nan if scores is None else scores
         if question.end < state.plan.num_prompt_tokens:
             return
+        if state.plan.is_shared:
+            # The workers have scored slots.
+            slots = sharing.slots_by_position(state.plan.spliced, question.end, self._block_size)
+            state.scores = state.scores[slots]
         if np.isfinite(state.scores).all():
             gaps = self._remembered[state.plan.prompt_key] = repair.choose_gaps(
                 state.plan.probe, state.scores.tolist()

@@ -16,6 +16,7 @@ from vllm_patches.spans.store.sources import Source
 class RequestState:
     """
     leases: the sources of the next few spliced segments, in order, by the segment's index.
+    shared_sources: those whose blocks it reads in place, by the span's number. Each has a lease of its own.
     cached_runs: holds the blocks of the plan's cached segments.
     num_probed_tokens, probe_attempt, scores: how far the probe is, its number (0 if none is under
         way), and its scores so far.
@@ -25,6 +26,7 @@ class RequestState:
     plan: Plan
     phase: Phase = Phase.WAITING
     leases: dict[int, Source] = field(default_factory=dict)
+    shared_sources: dict[int, Source] = field(default_factory=dict)
     cached_runs: CachedRuns | None = None
     num_probed_tokens: int = 0
     probe_attempt: int = 0
@@ -45,5 +47,6 @@ class RequestState:
             plan.num_hash_lookahead_tokens,
             request.media,
             is_for_one_question=bool(plan.prompt_key),
+            is_shared=plan.is_shared,
         )
         request.rehash_from(plan.num_exact_blocks, hasher)

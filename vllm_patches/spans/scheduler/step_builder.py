@@ -4,8 +4,9 @@ from vllm_patches.spans.planning.plan import Plan
 from vllm_patches.spans.planning.progress import Event, Phase
 from vllm_patches.spans.planning.proposal import Proposal
 from vllm_patches.spans.planning.segments import CachedSegment, SplicedSegment
-from vllm_patches.spans.planning.step import Copy, Question, Row, Step
-from vllm_patches.spans.scheduler import leases
+from vllm_patches.spans.planning.sharing import place
+from vllm_patches.spans.planning.step import Blocks, Copy, Question, Row, Step
+from vllm_patches.spans.scheduler import leases, sharing
 from vllm_patches.spans.scheduler.request_state import RequestState
 from vllm_patches.spans.scheduler.stats import SpanCacheStats
 from vllm_patches.spans.store.pool import Pool
@@ -29,7 +30,8 @@ class StepBuilder:
             # The one token of a step that only copies. It writes to block 0, which vLLM never reads.
             null_block = tuple([0] for _ in range(self._pool.num_groups))
             rows.append(Row(0, 1, request.prompt_token_ids[:1], null_block))
-        copies = [] if state.phase is Phase.REPAIRING else self._copies(state, proposal)
+        make_copies = self._copies_for_repair if state.phase is Phase.REPAIRING else self._copies
+        copies = make_copies(state, proposal)
         question = None
         if probe := state.plan.probe:
             state.num_probed_tokens = walk.end
@@ -47,6 +49,9 @@ class StepBuilder:
         # the count is set to 68. If it also computes 100 tokens of a source, the count is set to -32.
         request.num_computed_tokens = num_final_tokens(state.plan, proposal) - proposal.num_tokens
         step = Step(request.block_ids(), rows, copies, proposal.is_last, question)
+        if state.plan.is_shared:
+            tables, shared = sharing.tables_for_workers(state, walk.end, self._pool.block_size)
+            step = step._replace(block_ids=tables, shared=shared)
         return self._pool.block_sizes.with_lanes_joined(step)
 
     def _copies(self, state: RequestState, proposal: Proposal) -> list[Copy]:
@@ -55,13 +60,28 @@ class StepBuilder:
             if isinstance(segment := state.plan.segments[index], SplicedSegment):
                 source, start = state.leases[index], max(segment.start, proposal.start)
                 offset = segment.offset + start - segment.start
-                # Nothing is copied from the anchor, so the null block stands for its blocks.
-                tables = tuple([0] * source.first_block + ids for ids in block_ids(source.tables))
-                copies.append(Copy(start, segment.end, offset, tables))
+                if state.plan.is_shared:
+                    copies += place(segment, self._pool.block_size).copies(_tables_to_copy(source), start)
+                else:
+                    copies.append(Copy(start, segment.end, offset, _tables_to_copy(source)))
                 self._stats.record_copy(state, SplicedSegment(start, segment.end, segment.span, offset))
             elif isinstance(segment, CachedSegment) and state.cached_runs:
                 copies.append(state.cached_runs.copy(segment))
         return copies
+
+    def _copies_for_repair(self, state: RequestState, proposal: Proposal) -> list[Copy]:
+        """The probe's copies are still in place. But with shared blocks, the gaps make other leftovers."""
+        copies = []
+        for index in proposal.walk.passed if state.plan.is_shared else ():
+            if isinstance(segment := state.plan.segments[index], SplicedSegment):
+                tables = _tables_to_copy(state.shared_sources[segment.span])
+                copies += place(segment, self._pool.block_size).copies(tables)
+        return copies
+
+
+def _tables_to_copy(source: Source) -> Blocks:
+    """Nothing is copied from the anchor, so the null block stands for its blocks."""
+    return tuple([0] * source.first_block + ids for ids in block_ids(source.tables))
 
 
 def source_row(source: Source, end: int) -> Row:

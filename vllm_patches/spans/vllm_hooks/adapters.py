@@ -1,7 +1,7 @@
 """vLLM's request, block pool and limits, in the shapes that the rest of the span cache asks for."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import cast
 
 from vllm_patches.spans import settings
@@ -64,6 +64,10 @@ class RequestAdapter:
         return self._request.num_tokens
 
     @property
+    def max_tokens(self) -> int:
+        return self._request.max_tokens
+
+    @property
     def extra_args(self) -> Mapping[str, object]:
         params = self._request.sampling_params
         return params.extra_args or {} if params else {}
@@ -122,6 +126,19 @@ class RequestAdapter:
 
     def block_ids(self) -> Blocks:
         return self._manager.get_block_ids(self.request_id)
+
+    def keep_own_blocks(self, num_blocks: int, shared: Container[int]) -> None:
+        (group,) = self._manager.coordinator.single_type_managers
+        table = cast(vllm.GroupTables, group).req_to_blocks[self.request_id]
+        pool, null_block = PoolAdapter(self._scheduler), self._manager.block_pool.blocks[0]
+        table += [null_block] * (num_blocks - len(table))
+        # The places that have a block and need none, or the other way round.
+        wrong = [index for index, block in enumerate(table) if (block is null_block) != (index in shared)]
+        spare = [table[index] for index in wrong if index in shared]
+        pool.extend([spare], max(len(wrong) - len(spare), len(spare)))
+        for index in wrong:
+            table[index] = null_block if index in shared else spare.pop()
+        pool.free([spare])
 
     def publish_blocks(self, num_tokens: int) -> None:
         self._manager.cache_blocks(self._request, num_tokens)

@@ -102,6 +102,7 @@ class Request(Protocol):
     num_tokens: int
     num_computed_tokens: int
     num_preemptions: int
+    max_tokens: int
     prompt_embeds: object
     mm_features: Sequence[MultiModalFeature]
     kv_transfer_params: Mapping[str, object] | None
@@ -151,6 +152,13 @@ class BlockPool(Protocol):
 class GroupManager(Protocol):
     block_size: int
     new_block_ids: list[int]
+
+
+@describes("vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager")
+class GroupTables(Protocol):
+    """Needed only for sharing blocks."""
+
+    req_to_blocks: Mapping[str, list[Block]]
 
 
 @describes("vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator")

@@ -20,8 +20,10 @@ from vllm_patches.spans.vllm_hooks.probe import Scorer
 from vllm_patches.spans.worker.rows import BatchRow, VirtualRequests
 
 if TYPE_CHECKING:
+    from vllm_patches.spans.kv.layout import Layer
     from vllm_patches.spans.vllm_hooks.drafter import Drafter
     from vllm_patches.spans.vllm_hooks.mrope import Positions
+    from vllm_patches.spans.worker.shift_lines import ShiftLines
 
 Original = Callable[..., Any]
 
@@ -37,15 +39,18 @@ class RowTokens(list[int]):
 
 
 class SpanWorker:
-    """`splice` and `scorer` are set once the self-check has passed. `drafter` is one with KV."""
+    """`layers`, `splice` and `scorer` are set once the self-check has passed, and `shift_lines` once that of
+    sharing has. `drafter` is one with KV."""
 
     splice: Callable[[Sequence[Step]], object]
+    layers: Sequence["Layer"] = ()
     scorer: Scorer | None = None
+    shift_lines: "ShiftLines | None" = None
     mrope: "Positions | None" = None
     drafter: "Drafter | None" = None
 
     def __init__(self, block_sizes: BlockSizes, watch: WrapperWatch) -> None:
-        self.watch = watch
+        self.watch, self.block_size = watch, block_sizes.common
         self.virtual_requests = VirtualRequests(block_sizes)
         self._requests: dict[str, NewRequestData] = {}
         self._expanded_steps: Mapping[str, Step] | None = None
@@ -57,6 +62,8 @@ class SpanWorker:
             for request_id in (*output.finished_req_ids, *(output.preempted_req_ids or ())):
                 if self._requests.pop(request_id, None) and self.mrope:
                     self.mrope.remove(request_id)
+                if self.shift_lines:
+                    self.shift_lines.remove(request_id)
         steps = self._expanded_steps = _steps_of(output)
         if not steps:
             return output
@@ -68,6 +75,8 @@ class SpanWorker:
         for request_id, step in steps.items():
             request = self._requests[request_id]
             rows = list(self.virtual_requests.rows_of(request_id, request.prefill_token_ids, step))
+            if self.shift_lines:
+                self.shift_lines.add_step(request_id, step, rows)
             if request.mm_features:
                 _move_encoder_inputs(expanded, request_id, rows)
             for row in rows:
@@ -163,6 +172,8 @@ def _prepare_inputs(
         raise RuntimeError(f"span_cache: this step cannot be computed correctly, since {worker.watch.lost}")
     prepare_inputs = shadowed or functools.partial(type(runner).prepare_inputs, runner)
     batch = prepare_inputs(scheduler_output, *args, **kwargs)
+    if worker.shift_lines:
+        worker.shift_lines.set_batch(batch.req_ids)
     if worker.scorer:
         worker.scorer.find_questions(batch)
     return batch

@@ -70,6 +70,7 @@ def _prepare(worker: Worker, block_sizes: BlockSizes) -> Report:
 
     draft_layers = span_worker.drafter.layer_names if span_worker.drafter else ()
     own_layers = [layer for layer in layers if layer.name not in draft_layers]
+    span_worker.layers = layers
     span_worker.splice, span_worker.scorer = splice, Scorer(runner, own_layers, block_sizes)
     return report
 
