@@ -35,12 +35,16 @@ class Refusal(Exception):
         super().__init__(message)
         self.status = int(status)
 
+    def as_answer(self) -> dict[str, object]:
+        """vLLM would log an exception with its traceback, and send the API server only its text."""
+        return {"refusal": [self.status, str(self)]}
+
 
 @dataclass
 class _Call:
     entries: list[Entry]
     num_loads_left: int
-    loaded: Future[None] = field(default_factory=Future)
+    loaded: Future[object] = field(default_factory=Future)
 
 
 class Library:
@@ -89,7 +93,7 @@ class Library:
             if pin:
                 self.pins.add(entry, call_id)
 
-    def load(self, call_id: str) -> Future[None]:
+    def load(self, call_id: str) -> Future[object]:
         call = self.calls[call_id]
         self.loader.waiting += [Load(entry, call_id) for entry in dict.fromkeys(call.entries)]
         self._waits_for_a_request = False
@@ -172,7 +176,7 @@ class Library:
     def step_aside(self, refusal: Refusal) -> None:
         for call_id, call in list(self.calls.items()):
             if not call.loaded.done():
-                call.loaded.set_exception(refusal)
+                call.loaded.set_result(refusal.as_answer())
             self.end(call_id, succeeded=False)
         self._drop_restoring_loads()
         for pin in list(self.pins.by_id.values()):

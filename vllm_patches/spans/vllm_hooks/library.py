@@ -53,7 +53,6 @@ def refusal_for(obstacle: FallbackReason) -> Refusal:
 
 
 def _answer(cache: SpanCache | None, operation: str, arguments: Sequence[object]) -> object:
-    """vLLM would log an exception with its traceback, and send only its text. So a refusal is returned."""
     try:
         if cache is None or cache.obstacle:
             raise refusal_for(cache.obstacle if cache and cache.obstacle else FallbackReason.CONFIGURATION)
@@ -65,7 +64,7 @@ def _answer(cache: SpanCache | None, operation: str, arguments: Sequence[object]
             raise Refusal(HTTPStatus.NOT_IMPLEMENTED, message)
         return cache.librarian.call(operation, arguments)
     except Refusal as refusal:
-        return {"refusal": [refusal.status, str(refusal)]}
+        return refusal.as_answer()
 
 
 class CachedBlocksAdapter:
