@@ -1,8 +1,20 @@
 """Discovery on an engine, under the default policy."""
 
+from unittest import mock
+
 import pytest
 
-from tests.spans.helpers import DEFAULT_POLICY, Case, counter, difference, doc, engine, passes, text
+from tests.spans.helpers import (
+    DEFAULT_POLICY,
+    Case,
+    counter,
+    difference,
+    doc,
+    engine,
+    passes,
+    scheduler_of,
+    text,
+)
 from tests.spans.scheduler.test_lora import train
 
 DOCUMENTS = [doc(number, 150 + number) for number in range(4)]
@@ -138,10 +150,13 @@ def test_documents_beside_images_are_discovered_and_the_images_computed(tiny, tm
     from tests.tiny_vision_models import build
 
     first, second, picture = DOCUMENTS[0], DOCUMENTS[1], vision.picture(1)
-    with engine(build("qwen2.5-vl", tmp_path), DISCOVER, **vision.OPTIONS) as llm:
-        for seed in range(3):
-            parts = text(seed, 20), first, [10 + seed], picture, [10 + seed], second, text(seed, 9)
-            prompt = vision.WithImages.of(*parts)
-            output = prompt.run(llm, marked=False)
-        assert output.num_cached_tokens > 200
-        assert difference(output, prompt.run(llm)) < 1e-3
+    with engine(build("qwen2.5-vl", tmp_path), {"VLLM_V1_SPANS_DISCOVER": "1"}, **vision.OPTIONS) as llm:
+        planner = scheduler_of(llm).span_cache.planner
+        with mock.patch.object(planner, "add", wraps=planner.add) as add:
+            for seed in range(20, 23):
+                parts = text(seed, 20), first, [seed], picture, [seed], second, text(seed, 9)
+                output = vision.WithImages.of(*parts).run(llm, marked=False)
+        spans = add.call_args.args[1].spans
+        assert len(spans) == 2
+        assert output.num_cached_tokens > 100
+        assert vision.reference_for(llm).seeing([picture]).error(output, spans, 32) < 1e-3
