@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from vllm_patches_cpu import batch_kernels, experts, interpreter, table_kernels
+from vllm_patches_cpu import batch_kernels, experts, interpreter, offloading, table_kernels
 from vllm_patches_cpu.changes import replace, wrap
 from vllm_patches_cpu.stand_in import where_it_fits
 
@@ -76,6 +76,7 @@ class Ranks:
 @functools.cache
 def install() -> None:
     interpreter.install()
+    offloading.install()
     wrap("vllm.v1.worker.gpu.sample.gumbel:gumbel_sample", gumbel_sample)
     wrap("vllm.v1.worker.gpu.sample.logprob:compute_token_logprobs", token_logprobs)
     replace("vllm.v1.worker.gpu.sample.logprob:_ranks_kernel", lambda kernel: Ranks())

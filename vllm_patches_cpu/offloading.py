@@ -1,0 +1,39 @@
+"""What vLLM's KV offloading needs to run without a GPU. Its tiers and their logic are the real ones."""
+
+import ctypes
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import torch
+from vllm import _custom_ops
+
+from vllm_patches_cpu.changes import replace, wrap
+
+_SPEC = "vllm.v1.kv_offload.cpu.spec"
+
+
+def copy_blocks(sources: torch.Tensor, targets: torch.Tensor, sizes: torch.Tensor, **_: object) -> None:
+    """The first two hold addresses. Unlike a GPU's, this copy has ended when the call returns."""
+    for source, target, size in zip(sources.tolist(), targets.tolist(), sizes.tolist(), strict=True):
+        ctypes.memmove(target, source, size)
+
+
+def _get_worker(original: Callable[..., Any], self: Any, kv_caches: object) -> Any:
+    """The original refuses every platform but a GPU's."""
+    self._worker = self._worker or self.create_worker(kv_caches)
+    return original(self, kv_caches)
+
+
+def install() -> None:
+    if not hasattr(_custom_ops, "swap_blocks_batch") or not hasattr(
+        import_module(_SPEC).CPUOffloadingSpec, "create_worker"
+    ):
+        return
+    # vLLM's CPU worker has put a placeholder here, which cannot be asked whether its work is done.
+    event: Any = torch.Event
+    if not hasattr(event, "query"):
+        event.query = lambda self: True
+        event.elapsed_time = lambda self, end: 0.0
+    replace("vllm._custom_ops:swap_blocks_batch", lambda original: copy_blocks)
+    wrap(f"{_SPEC}:CPUOffloadingSpec.get_worker", _get_worker)
