@@ -9,6 +9,8 @@ from vllm_patches.spans.vllm_hooks import worker
 class Runner:
     """It keeps what vLLM's runner keeps for each row: tokens, block tables and the next position."""
 
+    kv_connector = None
+
     def __init__(self, block_sizes, splice):
         self.rows, self._lengths = {}, {}
         self.req_states = SimpleNamespace(

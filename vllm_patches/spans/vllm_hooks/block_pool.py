@@ -33,6 +33,8 @@ def get_new_blocks(original: Original, self: BlockPool, num_blocks: int, *args: 
     blocks = original(self, num_blocks, *args, **kwargs)
     if inventory := getattr(self, "span_inventory", None):
         inventory.handed_out(blocks)
+    for allocated in getattr(self, "span_allocations", ()):
+        allocated.update(block.block_id for block in blocks)
     return blocks
 
 

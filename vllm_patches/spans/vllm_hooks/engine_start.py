@@ -33,6 +33,7 @@ from vllm_patches.spans.vllm_hooks import (
     interfaces,
     library,
     media,
+    pending_saves,
     support,
     targets,
     worker,
@@ -105,6 +106,7 @@ def attach(
     block_pool.attach(scheduler.kv_cache_manager.block_pool)
     library.attach(cache, rows_cost_memory=max_context_tokens is not None)
     media.attach(cache)
+    pending_saves.report_all_allocations(scheduler)
     return cache
 
 
@@ -151,7 +153,9 @@ def _find_obstacle(cache: SpanCache) -> Obstacle | None:
     (record,) = (record for record in registry.status() if record.name == effect.PATCH_NAME)
     if problem := cache.watch.check() or (record.reason if record.state == "failed" else ""):
         return Obstacle(FallbackReason.WRAPPER_LOST, problem)
-    if missing := support.missing_attributes(cache.scheduler):
+    if missing := support.missing_attributes(cache.scheduler) or pending_saves.missing_attributes(
+        cache.scheduler
+    ):
         return Obstacle(FallbackReason.INCOMPATIBLE_VLLM, f"this vLLM has no {', '.join(missing)}")
     in_scheduler = list(support.in_scheduler(cache.scheduler))
     # Recurrent layers also turn other things off, so they are named first.

@@ -231,6 +231,24 @@ class Scheduler(Protocol):
     def set_pause_state(self, pause_state: Enum, /) -> None: ...
 
 
+class OffloadingConnector(Protocol):
+    """This and the next two are checked only in an engine that has offloading."""
+
+    has_pending_push_work: Callable[[], bool]
+    take_events: Callable[[], Iterable[object]]
+
+
+class OffloadingConfig(Protocol):
+    blocks_per_chunk: int
+    kv_group_configs: Sequence[object]
+
+
+class OffloadingScheduler(Protocol):
+    config: OffloadingConfig
+    manager: object
+    _current_batch_allocated_block_ids: set[int]
+
+
 @describes("vllm.v1.core.sched.output:NewRequestData")
 class NewRequestData(Protocol):
     req_id: str
@@ -253,6 +271,7 @@ class SchedulerOutput(Protocol):
     scheduled_spec_decode_tokens: dict[str, list[int]]
     finished_req_ids: set[str]
     preempted_req_ids: set[str] | None
+    kv_connector_metadata: object
 
 
 @describes("vllm.v1.outputs:ModelRunnerOutput")

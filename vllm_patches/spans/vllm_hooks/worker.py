@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from vllm_patches.core.watch import WrapperWatch
 from vllm_patches.spans.planning.block_sizes import BlockSizes
 from vllm_patches.spans.planning.step import Step
-from vllm_patches.spans.vllm_hooks import effect, targets
+from vllm_patches.spans.vllm_hooks import effect, pending_saves, targets
 from vllm_patches.spans.vllm_hooks.interfaces import (
     ModelRunner,
     NewRequestData,
@@ -196,9 +196,11 @@ def execute_model(
 
 
 def update_requests(original: Original, self: ModelRunner, scheduler_output: SchedulerOutput) -> None:
+    if steps := _steps_of(scheduler_output):
+        pending_saves.finish_saves(self, scheduler_output)
     # The copies come after the original, which may zero the new blocks.
     original(self, scheduler_output)
-    if steps := _steps_of(scheduler_output):
+    if steps:
         vars(self)["span_worker"].run_copies(steps)
 
 

@@ -1,0 +1,66 @@
+"""Keeping span KV out of blocks that a connector is still saving.
+
+vLLM's OffloadingConnector lets a finished request's blocks be freed before they are saved. When it sees one
+allocated again, it has the workers finish that save just before the forward pass. But it does not see the
+blocks of spliced requests, sources and audits, and a splice comes before the forward pass.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from vllm_patches.spans.vllm_hooks import interfaces
+
+Original = Callable[..., Any]
+
+
+def offloading_connectors(connector: Any) -> Iterator[Any]:
+    """The connector if it is vLLM's OffloadingConnector, or those within a MultiConnector."""
+    if any(one.__name__ == "OffloadingConnector" for one in type(connector).__mro__):
+        yield connector
+    for inner in getattr(connector, "_connectors", ()):
+        yield from offloading_connectors(inner)
+
+
+def missing_attributes(scheduler: interfaces.Scheduler) -> list[str]:
+    sides = (one.connector_scheduler for one in offloading_connectors(scheduler.connector))
+    return interfaces.missing_attributes(*((interfaces.OffloadingScheduler, side) for side in sides))
+
+
+def report_all_allocations(scheduler: interfaces.Scheduler) -> None:
+    """`block_pool.get_new_blocks` adds to the pool's `span_allocations`."""
+    for connector in offloading_connectors(scheduler.connector):
+        allocated: set[int] = set()
+        vars(scheduler.kv_cache_manager.block_pool).setdefault("span_allocations", []).append(allocated)
+        connector.build_connector_meta = functools.partial(
+            _report, connector.build_connector_meta, connector.connector_scheduler, allocated
+        )
+
+
+def _report(
+    original: Original, side: interfaces.OffloadingScheduler, allocated: set[int], output: object
+) -> Any:
+    side._current_batch_allocated_block_ids.update(allocated)
+    allocated.clear()
+    return original(output)
+
+
+class _OncePerStep:
+    def __init__(self, original: Callable[[object], None]) -> None:
+        self._original = original
+        self._last: object = None
+
+    def __call__(self, kv_connector_metadata: object) -> None:
+        if kv_connector_metadata is not self._last:
+            self._last = kv_connector_metadata
+            self._original(kv_connector_metadata)
+
+
+def finish_saves(runner: interfaces.ModelRunner, output: interfaces.SchedulerOutput) -> None:
+    """In a worker, before a step's copies. It brings vLLM's own call of `handle_preemptions` forward."""
+    connector = getattr(runner.kv_connector, "kv_connector", None)
+    if connector is None or output.kv_connector_metadata is None:
+        return
+    if not isinstance(connector.handle_preemptions, _OncePerStep):
+        connector.handle_preemptions = _OncePerStep(connector.handle_preemptions)
+    connector.handle_preemptions(output.kv_connector_metadata)
