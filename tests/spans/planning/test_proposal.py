@@ -20,7 +20,12 @@ NEW = Progress(Phase.WAITING, 0, 209)
 def source(span, computed):
     document = DOCUMENTS[span]
     return SimpleNamespace(
-        document=document, anchor=None, num_computed_tokens=computed, ready=computed == len(document.tokens)
+        is_being_fetched=False,
+        waits_for_blocks=False,
+        document=document,
+        anchor=None,
+        num_computed_tokens=computed,
+        ready=computed == len(document.tokens),
     )
 
 

@@ -21,6 +21,10 @@ def is_expendable_hash(block_hash: bytes) -> bool:
     return block_hash.startswith(EXPENDABLE_SUFFIX, _DIGEST_BYTES)
 
 
+def is_our_hash(block_hash: bytes) -> bool:
+    return block_hash.startswith((HASH_SUFFIX, EXPENDABLE_SUFFIX), _DIGEST_BYTES)
+
+
 class Document:
     """What a source computes: the anchor, then a span's text. `tenant` stands for salt and LoRA adapter."""
 
@@ -36,7 +40,7 @@ class Document:
 
         A block's hash covers `num_lookahead_tokens` more, on which a drafter's KV in the block depends.
         """
-        self.tokens, self.shared = array("i", tokens), shared
+        self.tokens, self.tenant, self.shared = array("i", tokens), tenant, shared
         self.hashes: list[bytes] = list(shared.hashes) if shared else []
         parent = shared.key if shared else sha256(b"span source" + tenant).digest()
         # Unlike a prompt's, a source's last block gets a hash although it may not be full.

@@ -35,6 +35,14 @@ class SourceProgress(Protocol):
     def ready(self) -> bool: ...
 
     @property
+    def is_being_fetched(self) -> bool:
+        """From RAM or disk. Neither it nor its anchor is computed meanwhile."""
+
+    @property
+    def waits_for_blocks(self) -> bool:
+        """To be loaded into. It gets them only in a step that its request is in."""
+
+    @property
     def anchor(self) -> "SourceProgress | None":
         """The source of the shared first blocks, as long as this one needs it."""
 
@@ -89,7 +97,8 @@ def propose(
     )
     num_tokens = count_tokens(own.runs)
     source_ends: dict[bytes, int] = {}
-    for source in (one for leased in sources.values() for one in (leased.anchor, leased) if one):
+    missing = (leased for leased in sources.values() if not leased.is_being_fetched)
+    for source in (one for leased in missing for one in (leased.anchor, leased) if one):
         if num_tokens == budget.num_tokens or len(own.runs) + len(source_ends) == budget.num_rows:
             break
         key, computed = source.document.key, source.num_computed_tokens
@@ -106,8 +115,9 @@ def propose(
             num_tokens += source_ends[key] - computed
     is_last = bool(own.runs) and own.runs[-1][0] >= (segments[-1].end if segments else 0)
     is_last &= plan.probe is None
-    # vLLM skips a request that takes no tokens, so a step of copies alone computes one token in vain.
-    return Proposal(start, own, source_ends, num_tokens or int(own.end > start), is_last)
+    # vLLM skips a request that takes no tokens, so a step of copies or loads computes one token in vain.
+    has_work = own.end > start or any(source.waits_for_blocks for source in sources.values())
+    return Proposal(start, own, source_ends, num_tokens or int(has_work), is_last)
 
 
 def walk(

@@ -17,6 +17,7 @@ from vllm_patches.spans.scheduler.interfaces import Request
 from vllm_patches.spans.scheduler.lora_versions import LoraVersions
 from vllm_patches.spans.scheduler.sharing import SharingRule
 from vllm_patches.spans.store.pool import Pool
+from vllm_patches.spans.store.tenants import LoadedAdapters, Tenant
 
 
 class Fallback(Exception):
@@ -34,6 +35,7 @@ class Admission:
     max_model_len: int
     vocab_size: int
     lora_versions: LoraVersions = field(default_factory=LoraVersions)
+    adapters: LoadedAdapters = field(default_factory=LoadedAdapters)
     # Whether attention expands each row's whole context, which makes runs costly.
     expands_contexts: bool = False
     # Set if requests may read their sources' blocks in place.
@@ -91,14 +93,19 @@ class Admission:
             raise Fallback(FallbackReason.SPANS_TOO_SHORT)
         return plan
 
-    def tenant(self, request: Request) -> bytes:
-        return request.extra_hash_keys + self.lora_versions.version(request.lora)
+    def tenant(self, request: Request) -> Tenant:
+        tenant = Tenant(request.extra_hash_keys + self.lora_versions.version(request.lora))
+        tenant.cache_salt = request.cache_salt or ""
+        if lora := request.lora:
+            tenant.adapter_name, tenant.adapter_files = lora.name, self.adapters.seen(lora.id, lora.path)
+        return tenant
 
     def documents(self, texts: Iterable[Sequence[int]], tenant: bytes) -> list[Document]:
         """What the sources of these texts hold, be they marked in a request or loaded ahead of any."""
         block_size = self.pool.block_size
         whole_blocks = self.anchor[: len(self.anchor) // block_size * block_size]
-        shared = Document(whole_blocks, tenant, block_size) if whole_blocks else None
+        # Under plain bytes for a tenant, the anchor is never offloaded. A loaded span does not need it.
+        shared = Document(whole_blocks, bytes(tenant), block_size) if whole_blocks else None
         lookahead = self.pool.drafting.num_hash_lookahead_tokens
         return [Document([*self.anchor, *text], tenant, block_size, shared, lookahead) for text in texts]
 

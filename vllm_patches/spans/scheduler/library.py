@@ -65,8 +65,8 @@ class Library:
         self._admission, self._inventory, self._request_with_salt = admission, inventory, request_with_salt
         self._catalogue, self._index = inventory.catalogue, index
         self.pins = Pins(admission.pool, planner.sources)
-        self.loader = Loader(admission.pool, planner.sources, counts, self._loaded)
-        self.removals = Removals(inventory, planner.sources, planner.states)
+        self.loader = Loader(admission.pool, planner, counts, self._loaded)
+        self.removals = Removals(inventory, planner)
         self.calls: dict[str, _Call] = {}
         self._has_pins_to_restore = self._waits_for_a_request = False
         # The requests that pins have given up their blocks for.

@@ -10,10 +10,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from vllm_patches.spans.planning.step import Row
+from vllm_patches.spans.scheduler.planner import Planner
 from vllm_patches.spans.scheduler.step_builder import source_row
 from vllm_patches.spans.store.catalogue import Entry
 from vllm_patches.spans.store.pool import Pool
-from vllm_patches.spans.store.sources import Source, Sources
+from vllm_patches.spans.store.sources import Source
 
 # The most tokens that loads add to a step while the engine has requests, and while it has none.
 BUSY_CHUNK, IDLE_CHUNK = 128, 1024
@@ -35,9 +36,10 @@ class Loader:
     """`on_loaded` is called for each load that ends, while its source is still leased."""
 
     def __init__(
-        self, pool: Pool, sources: Sources, counts: Counter[str], on_loaded: Callable[[Load], None]
+        self, pool: Pool, planner: Planner, counts: Counter[str], on_loaded: Callable[[Load], None]
     ) -> None:
-        self._pool, self._sources, self._counts, self._on_loaded = pool, sources, counts, on_loaded
+        self._pool, self._planner, self._sources = pool, planner, planner.sources
+        self._counts, self._on_loaded = counts, on_loaded
         self.waiting: deque[Load] = deque()
         self.started: dict[Load, Source] = {}
         self._num_stalled_steps = 0
@@ -56,6 +58,12 @@ class Loader:
         return self.is_overdue and self._is_stalled
 
     def begin_step(self, num_running: int, num_waiting: int) -> None:
+        self._start_loads(num_running, num_waiting)
+        if offloading := self._planner.offloading:
+            offloading.look_up(self.started.values())
+            offloading.allocated(self.started.values())
+
+    def _start_loads(self, num_running: int, num_waiting: int) -> None:
         pool = self._pool
         margin = math.ceil(_FREE_SHARE * pool.num_usable_blocks) if num_running else 0
         num_tokens = BUSY_CHUNK if num_running or num_waiting else IDLE_CHUNK
@@ -77,8 +85,9 @@ class Loader:
     def take_rows(self, num_tokens: int, num_rows: int) -> list[Row]:
         """Also moves the sources on, as if the step had run."""
         rows: list[Row] = []
+        missing = [source for source in self.started.values() if not source.is_being_fetched]
         # An anchor comes before its documents, and takes all the tokens that are left unless it is completed.
-        for source in [one for started in self.started.values() for one in started.with_anchor()]:
+        for source in [one for started in missing for one in started.with_anchor()]:
             num_tokens_for_row = num_tokens - self._pool.drafting.num_tokens_per_row
             count = min(_num_missing_tokens(source), num_tokens_for_row)
             if count > 0 and len(rows) < num_rows:
@@ -94,7 +103,9 @@ class Loader:
         for load in ended:
             self._on_loaded(load)
             self._sources.release(self.started.pop(load))
-        self._is_stalled = not (ended or has_computed)
+        self._is_stalled = not (
+            ended or has_computed or any(one.is_being_fetched for one in self.started.values())
+        )
         self._num_stalled_steps = 0 if ended else self._num_stalled_steps + self._is_stalled
 
     def give_up_blocks(self) -> None:

@@ -26,6 +26,7 @@ from vllm_patches.spans.scheduler.request_state import RequestState
 from vllm_patches.spans.scheduler.sharing import Sharing
 from vllm_patches.spans.scheduler.stats import SpanCacheStats
 from vllm_patches.spans.scheduler.step_builder import StepBuilder, num_final_tokens
+from vllm_patches.spans.store.offloading import Offloading
 from vllm_patches.spans.store.pool import Pool
 from vllm_patches.spans.store.sources import Sources
 
@@ -69,6 +70,7 @@ class Planner:
         self._pool, self._limits, self._stats = pool, limits, stats
         self._max_context_tokens = max_context_tokens
         self.sources = Sources(pool)
+        self.offloading: Offloading | None = None
         self.states = states
         self._steps = StepBuilder(pool, self.sources, stats)
         self.probes = Probes(states, stats, pool.block_size)
@@ -97,6 +99,11 @@ class Planner:
             leases.take_cached_runs(state, position, self._pool)
         if state.phase is not Phase.REPAIRING:
             leases.lease_ahead(state, position, self.sources, self._pool, self._headroom(state))
+        if self.offloading:
+            should_wait = self.offloading.look_up(state.leases.values(), state.request.request_id)
+            if should_wait and not state.request.is_running:
+                leases.release(state, self.sources)
+                return 0
         budget = self._budget(state, progress, num_offered_tokens)
         proposal = with_rows_charged(
             lambda allowed: propose(state.plan, progress, allowed, state.leases), budget, self._pool.drafting
@@ -149,6 +156,8 @@ class Planner:
             state.request.publish_blocks(num_final_tokens(state.plan, proposal))
             for source in leases.leased_by(state):
                 self.sources.allocate(source)
+            if self.offloading:
+                self.offloading.allocated(state.leases.values())
             pending.allocated.add(request_id)
             pending.busy_sources.update(proposal.source_ends)
             pending.num_extra_rows += proposal.num_extra_rows

@@ -1,28 +1,28 @@
-"""Removing a document from the pool, with the blocks that requests made of it."""
+"""Removing a document from every tier, with the blocks that requests made of it."""
 
 import itertools
-from collections.abc import Mapping
 
 from vllm_patches.spans.planning.keys import Document
 from vllm_patches.spans.scheduler.inventory import Inventory
+from vllm_patches.spans.scheduler.planner import Planner
 from vllm_patches.spans.scheduler.request_state import RequestState
 from vllm_patches.spans.store.catalogue import Entry
-from vllm_patches.spans.store.sources import Sources
-
-POOL = "gpu"
+from vllm_patches.spans.store.tiers import Removal, Tier
 
 
 class Removals:
     """A request that has begun needs its documents to the end, and goes on making blocks of them. So their
     removal is `pending` until the requests that were using them at the time have ended."""
 
-    def __init__(self, inventory: Inventory, sources: Sources, states: Mapping[str, RequestState]) -> None:
+    def __init__(self, inventory: Inventory, planner: Planner) -> None:
         self._inventory, self._catalogue = inventory, inventory.catalogue
-        self._sources, self._states = sources, states
+        self._planner, self._sources, self._states = planner, planner.sources, planner.states
         self.pending: dict[Entry, list[RequestState]] = {}
 
     def place(self, entry: Entry) -> list[str]:
-        return [POOL] if entry.block_ids else []
+        offloading = self._planner.offloading
+        beyond = offloading.where(entry.document) if offloading else []
+        return _names([Tier.POOL, *beyond] if entry.block_ids else beyond)
 
     def remove(self, entry: Entry) -> dict[str, object]:
         self.call_off(entry)
@@ -32,14 +32,14 @@ class Removals:
             for state in self._states.values()
             if any(document.key == key for document in state.plan.documents.values())
         ]
-        removed_from = [] if users else self._drop(entry)
-        left_in = self.place(entry)
+        removed_from, unreached = Removal([], []) if users else self._drop(entry)
+        left_in = list(dict.fromkeys([*self.place(entry), *_names(unreached)]))
         if users:
             self.pending[entry] = users
             entry.num_holds += 1
-        elif not entry.num_holds:
+        elif not entry.num_holds and not unreached:
             self._catalogue.forget(entry)
-        return {"removed_from": removed_from, "left_in": left_in, "in_use": len(users)}
+        return {"removed_from": _names(removed_from), "left_in": left_in, "in_use": len(users)}
 
     def call_off(self, entry: Entry) -> None:
         if self.pending.pop(entry, None) is not None:
@@ -51,17 +51,18 @@ class Removals:
                 self.call_off(entry)
                 # A later request that has leased it has stored it again.
                 if entry.document.key not in self._sources.leased:
-                    self._drop(entry)
-                    if not entry.num_holds:
+                    unreached = self._drop(entry).left_in
+                    if not entry.num_holds and not unreached:
                         self._catalogue.forget(entry)
 
-    def _drop(self, entry: Entry) -> list[str]:
-        """Returns the tiers that had something of it."""
+    def _drop(self, entry: Entry) -> Removal:
         document, cached = entry.document, self._inventory.cached
-        num_blocks = cached.drop_hashes(document.own_hashes[self._num_shared_blocks(document) :])
+        num_shared, offloading = self._num_shared_blocks(document), self._planner.offloading
+        beyond = offloading.remove(document, num_shared) if offloading else Removal([], [])
+        num_blocks = cached.drop_hashes(document.own_hashes[num_shared:])
         num_blocks += cached.drop_blocks(self._inventory.derived.take(document.key))
         self._catalogue.refresh_without_counting(entry)
-        return [POOL] if num_blocks else []
+        return Removal([Tier.POOL] * bool(num_blocks) + beyond.removed_from, beyond.left_in)
 
     def _num_shared_blocks(self, document: Document) -> int:
         """Its first blocks stay if they are also those of another document that is stored or in use."""
@@ -75,3 +76,7 @@ class Removals:
         return max(
             (len(set(own).intersection(one.hashes)) for one in alike if one.key != document.key), default=0
         )
+
+
+def _names(tiers: list[Tier]) -> list[str]:
+    return [tier.value for tier in tiers]

@@ -13,6 +13,7 @@ from vllm_patches.spans.planning.segments import SplicedSegment
 from vllm_patches.spans.scheduler.interfaces import Request
 from vllm_patches.spans.scheduler.request_state import RequestState
 from vllm_patches.spans.store.sources import Source
+from vllm_patches.spans.store.tiers import Tier
 
 
 @dataclass
@@ -78,12 +79,15 @@ class SpanCacheStats:
         missed.setdefault(source.document.key, source.num_computed_tokens)
         self.counts["stored_tokens"] += end - source.num_computed_tokens
 
-    def record_copy(self, state: RequestState, copied: SplicedSegment) -> None:
+    def record_copy(self, state: RequestState, copied: SplicedSegment, source: Source) -> None:
         own = self._requests[state.request.request_id]
         if copied.span not in own.counted_spans:
             own.counted_spans.add(copied.span)
             document = state.plan.documents[copied.span]
             self.counts["misses" if document.key in own.missed else "hits"] += 1
+            if document.key not in own.missed:
+                self.counts[f"tier_hits:{source.tier.value}"] += 1
+                source.tier = Tier.POOL
             if self.on_splice:
                 self.on_splice(state.request, document, document.key not in own.missed)
         if not state.plan.probe:

@@ -64,7 +64,9 @@ class StepBuilder:
                     copies += place(segment, self._pool.block_size).copies(_tables_to_copy(source), start)
                 else:
                     copies.append(Copy(start, segment.end, offset, _tables_to_copy(source)))
-                self._stats.record_copy(state, SplicedSegment(start, segment.end, segment.span, offset))
+                self._stats.record_copy(
+                    state, SplicedSegment(start, segment.end, segment.span, offset), source
+                )
             elif isinstance(segment, CachedSegment) and state.cached_runs:
                 copies.append(state.cached_runs.copy(segment))
         return copies

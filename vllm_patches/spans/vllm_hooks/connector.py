@@ -99,6 +99,9 @@ def build_meta(
     cache = span_cache_of(self)
     if not (cache and cache.states):
         return original(self, connector, scheduler_output)
+    if cache.planner.offloading and cache.planner.offloading.loads:
+        # Later releases then watch for a load's end between steps too.
+        vars(scheduler_output)["has_pending_kv_transfers"] = True
     hidden = {request_id for request_id, state in cache.states.items() if state.plan.is_approximate}
     view = without(scheduler_output, hidden)
     view.preempted_req_ids = (view.preempted_req_ids or set()) - hidden

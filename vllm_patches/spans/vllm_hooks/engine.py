@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from vllm_patches.spans.discovery.index import Index
     from vllm_patches.spans.vllm_hooks.audit import Auditor
     from vllm_patches.spans.vllm_hooks.library import Librarian
+    from vllm_patches.spans.vllm_hooks.weight_updates import WeightWatch
 
 # Asking the workers waits for the step that they are running, so a busy engine does it only this often.
 _SECONDS_BETWEEN_WORKER_CHECKS = 5.0
@@ -43,6 +44,7 @@ class SpanCache:
         self.inventory: Inventory | None = None
         self.librarian: Librarian | None = None
         self.index: Index | None = None
+        self.weights: WeightWatch | None = None
         self.has_connector = False
         self.lost_wrapper = ""
         self.lost_in_workers: Callable[[], str] = str
@@ -59,9 +61,10 @@ class SpanCache:
 
     def add_request(self, request: interfaces.Request) -> None:
         headers.take(request, headers.UNREAD_SPANS)
-        if request.lora_request and not self.obstacle:
-            if request.lora_request.load_inplace:
-                self.admission.lora_versions.reloaded(request.lora_request.lora_int_id)
+        if (lora := request.lora_request) and not self.obstacle:
+            self.admission.adapters.seen(lora.lora_int_id, lora.lora_path, lora.load_inplace)
+            if lora.load_inplace:
+                self.admission.lora_versions.reloaded(lora.lora_int_id)
             # Requests without spans count too, since they leave blocks in the prefix cache.
             self.admission.lora_versions.version(lora_of(request))
         if request.request_id in self.scheduler.requests:

@@ -33,6 +33,7 @@ from vllm_patches.spans.vllm_hooks import (
     interfaces,
     library,
     media,
+    offloading,
     pending_saves,
     support,
     targets,
@@ -42,6 +43,7 @@ from vllm_patches.spans.vllm_hooks.adapters import LimitsAdapter, PoolAdapter, b
 from vllm_patches.spans.vllm_hooks.data_parallel import wait_for_other_ranks
 from vllm_patches.spans.vllm_hooks.engine import SpanCache, span_cache_of
 from vllm_patches.spans.vllm_hooks.support import Obstacle
+from vllm_patches.spans.vllm_hooks.weight_updates import WeightWatch
 
 Original = Callable[..., Any]
 
@@ -146,6 +148,7 @@ def _start(engine: Any, scheduler: interfaces.Scheduler) -> None:
     engine.model_executor.span_cache = cache
     cache.lost_in_workers = functools.partial(_lost_in_workers, engine.model_executor)
     audit.attach(cache, engine)
+    cache.weights = WeightWatch(cache, engine, offloading.attach(cache, engine.model_executor))
     _announce(config, reports)
 
 

@@ -4,7 +4,7 @@ Routers index these events by their tokens. They would take our blocks for exact
 that the engine cannot give.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from vllm_patches.spans.planning.keys import EXPENDABLE_SUFFIX, HASH_SUFFIX
@@ -18,6 +18,11 @@ _SUFFIXES_AS_NUMBERS = {int.from_bytes(suffix, "big") for suffix in _SUFFIXES}
 def take_events(original: Callable[..., list[Any]], self: object) -> list[Any]:
     events = original(self)
     return [event for event in events if _drop_our_blocks(event)] if events else events
+
+
+def take_connector_events(original: Callable[[], Iterable[Any]]) -> Iterator[Any]:
+    """vLLM's offloading has events of its own, for what enters and leaves its tiers."""
+    return filter(_drop_our_blocks, original())
 
 
 def _drop_our_blocks(event: Any) -> bool:

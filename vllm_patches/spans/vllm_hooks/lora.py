@@ -9,15 +9,16 @@ Original = Callable[..., bool]
 
 
 def add_lora(original: Original, self: object, lora_request: LoRARequest) -> bool:
-    _reloaded(self, lora_request.lora_int_id)
+    if (cache := span_cache_of(self)) and not cache.obstacle:
+        cache.admission.lora_versions.reloaded(lora_request.lora_int_id)
+        cache.admission.adapters.seen(
+            lora_request.lora_int_id, lora_request.lora_path, lora_request.load_inplace
+        )
     return original(self, lora_request)
 
 
 def remove_lora(original: Original, self: object, lora_id: int) -> bool:
-    _reloaded(self, lora_id)
-    return original(self, lora_id)
-
-
-def _reloaded(executor: object, lora_id: int) -> None:
-    if (cache := span_cache_of(executor)) and not cache.obstacle:
+    if (cache := span_cache_of(self)) and not cache.obstacle:
         cache.admission.lora_versions.reloaded(lora_id)
+        cache.admission.adapters.removed(lora_id)
+    return original(self, lora_id)

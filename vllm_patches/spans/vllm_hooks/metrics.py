@@ -11,6 +11,7 @@ from vllm_patches.spans import settings
 from vllm_patches.spans.fallbacks import FallbackReason
 from vllm_patches.spans.scheduler.audit import Drop
 from vllm_patches.spans.scheduler.audit_verdict import Decoding
+from vllm_patches.spans.store.tiers import Tier
 from vllm_patches.spans.vllm_hooks import headers
 
 Original = Callable[..., Any]
@@ -88,6 +89,11 @@ class Metrics:
             # Prometheus would miss a series' first increase if it had not seen it at 0.
             for engine, value in itertools.product(engines, values) if settings.AUDIT.read() else ():
                 self._counters[name].labels(model_name, engine, value.value)
+        self._counters["tier_hits"] = PrometheusCounter(
+            "vllm:span_cache_tier_hits", "Hits, by where the span was found.", [*labels, "tier"]
+        )
+        for engine, tier in itertools.product(engines, Tier):
+            self._counters["tier_hits"].labels(model_name, engine, tier.value)
         self._since_logged: Counter[str] = Counter()
 
     def add(self, counts: Mapping[str, int], engine: int) -> None:

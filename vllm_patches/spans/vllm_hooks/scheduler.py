@@ -31,6 +31,8 @@ def add_request(original: Original, self: Scheduler, request: Request) -> Any:
 def schedule(original: Original, self: Scheduler, *args: Any, **kwargs: Any) -> Any:
     if cache := span_cache_of(self):
         cache.check_wrappers()
+        if cache.weights:
+            cache.weights.before_step()
         if cache.librarian:
             original = functools.partial(cache.librarian.schedule, original)
         if cache.auditor:
@@ -86,6 +88,8 @@ def cache_blocks(original: Original, self: KVCacheManager, request: Request, num
 def reset_prefix_cache(original: Original, self: KVCacheManager) -> bool:
     """The cache is reset when the weights change, and those decide what a probe chooses."""
     cache = span_cache_of(self)
+    if cache and cache.weights:
+        original = functools.partial(cache.weights.reset_prefix_cache, original)
     if cache and cache.librarian:
         original = functools.partial(cache.librarian.reset_prefix_cache, original)
     was_reset = original(self)

@@ -1,0 +1,168 @@
+"""Sources beyond the pool: saved once they are computed, and loaded instead of being computed again.
+
+    UNASKED --> LOOKING --> FOUND --> LOADING --> DONE       DONE: what it still lacks is computed
+                   '-------------------------------^
+
+A request waits in vLLM's queue while a slow tier brings its spans into RAM, and holds neither blocks nor a
+place in the batch. It then starts as usual, and the copies from RAM run beside its first step.
+"""
+
+import functools
+import time
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field
+
+from vllm_patches.core.log import logger
+from vllm_patches.spans.planning.keys import Document
+from vllm_patches.spans.planning.stored_keys import Origin, stored_keys
+from vllm_patches.spans.store.pool import Pool
+from vllm_patches.spans.store.sources import Fetch, Source, Sources, first_own_block
+from vllm_patches.spans.store.tenants import Tenant
+from vllm_patches.spans.store.tiers import Query, Removal, Tier, Tiers
+
+# A span is computed if the tiers have not answered for this long. Steps count too, since one can take long.
+MAX_WAIT_SECONDS, MAX_WAIT_STEPS = 5.0, 100
+
+
+@dataclass(eq=False)
+class _Search:
+    """It outlives the leases of a waiting request, which last for one step."""
+
+    query: Query
+    request_ids: set[str] = field(default_factory=set)
+    was_answered: bool = False
+    # The time and the step from which it has been without an answer.
+    unanswered_since: tuple[float, int] | None = None
+
+
+class Offloading:
+    """`model` is the fingerprint of the weights and their settings. `request_ids` are the live requests'."""
+
+    def __init__(
+        self, tiers: Tiers, pool: Pool, sources: Sources, request_ids: Container[str], model: bytes
+    ) -> None:
+        self._tiers, self._pool, self._sources, self._request_ids = tiers, pool, sources, request_ids
+        self.model = model
+        self._searches: dict[bytes, _Search] = {}
+        # Each has a lease of its own, so that its blocks stay although its request is aborted or preempted.
+        self.loads: dict[Source, Query] = {}
+        self._step = 0
+        self._has_warned_of_waiting = False
+        sources.offer = self.save
+
+    def where(self, document: Document) -> list[Tier]:
+        """The tiers beyond the pool that have the whole document."""
+        return self._tiers.holding(self._keys(document))
+
+    def remove(self, document: Document, num_kept_blocks: int = 0) -> Removal:
+        """From the tiers beyond the pool. Its first blocks may be kept, for documents that begin alike."""
+        return self._tiers.remove(self._keys(document), num_kept_blocks)
+
+    def save(self, document: Document) -> None:
+        if isinstance(document.tenant, Tenant):
+            self._tiers.save(self._keys(document), document.hashes[first_own_block(document) :])
+
+    def look_up(self, sources: Iterable[Source], request_id: str = "") -> bool:
+        """Returns whether a request that has not started should wait for the tiers' answer."""
+        should_wait = False
+        for source in dict.fromkeys(sources):
+            if source.ready or source.fetch in (Fetch.LOADING, Fetch.DONE):
+                continue
+            key = source.document.key
+            if key not in self._searches:
+                self._searches[key] = _Search(self._tiers.query(self._keys(source.document)))
+            search = self._searches[key]
+            search.request_ids.add(request_id)
+            self._ask(source, search)
+            # Only for the first answer. In a small RAM tier, a request's spans could push each other out.
+            should_wait |= not search.was_answered
+        return should_wait
+
+    def allocated(self, sources: Iterable[Source]) -> None:
+        """These are leased by a request of this step, and have their blocks."""
+        for source in sources:
+            if source.fetch is Fetch.FOUND and (search := self._searches.get(source.document.key)):
+                # Again, since the search for another span may have pushed this one out of RAM.
+                self._ask(source, search)
+            elif source.ready:
+                self._sources.offer_once(source)
+
+    def end_step(self) -> None:
+        self._step += 1
+        for key, search in list(self._searches.items()):
+            has_request = any(request_id in self._request_ids for request_id in search.request_ids)
+            source = self._sources.leased.get(key)
+            if source.ready if source else not has_request:
+                self._searches.pop(key).query.close()
+
+    def give_up_unwanted_loads(self) -> None:
+        """Those whose source nobody else has leased."""
+        for source in [source for source in self.loads if source.leases == 1]:
+            self._end_load(source, 0, False)
+
+    def give_up_all(self) -> None:
+        """For when the weights change. No request may have a lease."""
+        for source in list(self.loads):
+            self._end_load(source, 0, False)
+        while self._searches:
+            self._searches.popitem()[1].query.close()
+
+    def _ask(self, source: Source, search: _Search) -> None:
+        num_present = source.num_computed_tokens // self._pool.block_size - source.first_block
+        num_blocks = search.query.match(num_present)
+        if num_blocks is None and not self._has_waited_too_long(search):
+            source.fetch = Fetch.LOOKING
+            return
+        search.was_answered = True
+        if num_blocks is not None:
+            search.unanswered_since = None
+        if num_blocks is None or num_blocks <= num_present:
+            source.fetch = Fetch.DONE
+        elif any(one.num_missing_blocks for one in source.with_anchor()):
+            source.fetch = Fetch.FOUND
+        else:
+            source.fetch = Fetch.LOADING
+            self.loads[self._sources.lease(source.document)] = self._searches.pop(source.document.key).query
+            on_end = functools.partial(self._end_load, source, num_blocks)
+            source.tier = search.query.load(source.tables, on_end)
+
+    def _end_load(self, source: Source, num_blocks: int, succeeded: bool) -> None:
+        self.loads.pop(source).close()
+        source.fetch = Fetch.DONE
+        if succeeded:
+            end, length = (
+                (source.first_block + num_blocks) * self._pool.block_size,
+                len(source.document.tokens),
+            )
+            source.was_offered = end >= length
+            self._sources.advance(source, min(end, length))
+        if not source.ready:
+            source.tier = Tier.POOL
+        self._sources.release(source)
+
+    def _has_waited_too_long(self, search: _Search) -> bool:
+        since, step = search.unanswered_since = search.unanswered_since or (time.monotonic(), self._step)
+        if time.monotonic() - since < MAX_WAIT_SECONDS or self._step - step < MAX_WAIT_STEPS:
+            return False
+        if not self._has_warned_of_waiting:
+            self._has_warned_of_waiting = True
+            logger.warning(
+                "span_cache: a span is computed again, since vLLM's offloading has not delivered it within "
+                "%g seconds; later ones are only counted as misses",
+                MAX_WAIT_SECONDS,
+            )
+        return True
+
+    def _keys(self, document: Document) -> list[bytes]:
+        tenant = document.tenant
+        if not isinstance(tenant, Tenant):
+            raise TypeError("span_cache: only a document of a named tenant has stored keys")
+        origin = Origin(
+            self.model,
+            tenant.cache_salt,
+            tenant.adapter_name,
+            tenant.adapter_files.digest() if tenant.adapter_files else b"",
+            self._pool.block_size,
+            self._pool.drafting.num_hash_lookahead_tokens,
+        )
+        return stored_keys(origin, document.tokens, first_own_block(document))
