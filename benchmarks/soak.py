@@ -1,10 +1,13 @@
-"""Mixed requests from many clients, to a tiny model whose pool is small. One in ten is aborted.
+"""Mixed requests from many clients, to a tiny model whose pool is small, with a small RAM tier and a folder
+behind it. One request in ten is aborted. Meanwhile an operator loads, pins and removes their documents.
 
 python -m benchmarks.soak [--requests 2000] [--clients 32]
 """
 
 import argparse
 import asyncio
+import json
+import os
 import random
 import sys
 import tempfile
@@ -13,15 +16,26 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import httpx
-import openai
+import aiohttp
 import psutil
 
-from tests.spans.helpers import Case, doc, text
+from benchmarks.soak_operator import DOCUMENTS, Operator
+from tests.spans.helpers import Case, text
+from tests.spans.offloading import span_files, tiering
 from tests.spans.server import SMALL_POOL, Server, serve
 
 TOLERANCE = 1e-3
 MEMORY_GROWTH_MIB = 32
+# Each is also run alone, which takes longer than under load.
+MOST_DISTINCT_REQUESTS = 500
+REQUESTS_PER_OPERATION = 20
+# Of 16 KiB. The documents take 240 under both salts.
+RAM_BLOCKS = 192
+# These fill up to a bound of their own, and hold no request or span.
+BOUNDED = ("logged_reasons", "_stream_pool", "_event_pool", "_buffer_pool")
+# A request is admitted with room for its prompt, so it takes long answers to cause preemptions. In each 500
+# requests these are a burst of them, made from the first two seeds.
+BURST, NUM_LONG_SEEDS = range(20, 38), 2
 Answer = list[dict[str, float]]
 
 
@@ -31,18 +45,28 @@ class Result:
     aborted: int = 0
     preemptions: float = 0
     span_hits: float = 0
+    hits_by_tier: dict[str, float] = field(default_factory=dict)
+    evictions: float = 0
     probed_tokens: float = 0
+    operations: dict[str, int] = field(default_factory=dict)
+    faults: dict[str, int] = field(default_factory=dict)
+    leaks: dict[str, int] = field(default_factory=dict)
     largest_difference: float = 0
     memory_mib: list[int] = field(default_factory=list)
     alive: bool = False
     every_block_returned: bool = False
+    seconds_under_load: int = 0
 
 
 def make_request(seed: int) -> dict[str, Any]:
     rng = random.Random(seed)
-    documents = [doc(n, 20 + 4 * n) for n in rng.sample(range(24), rng.randint(1, 4))]
+    body: dict[str, Any] = {"ignore_eos": True, "return_tokens_as_token_ids": True, "temperature": 0}
+    if seed < NUM_LONG_SEEDS:
+        case = Case.of(text(0, 7), *DOCUMENTS[7 : 8 + seed], text(seed, 3))
+        markers = case.markers | ({} if seed else {"gap_length": 4})
+        return body | {"prompt": case.tokens, "max_tokens": 100, "vllm_xargs": markers}
+    documents = rng.sample(DOCUMENTS, rng.randint(1, 4))
     case = Case.of(text(rng.randrange(3), rng.choice([0, 7, 40])), *documents, text(seed, rng.randint(1, 9)))
-    body: dict[str, Any] = {"ignore_eos": True, "return_tokens_as_token_ids": True}
     kind = rng.choice(["spans"] * 6 + ["salted", "plain", "plain", "exact"])
     if kind != "plain":
         body["vllm_xargs"] = case.markers | {"gap_length": rng.choice([0, 4, 32])}
@@ -50,12 +74,13 @@ def make_request(seed: int) -> dict[str, Any]:
             # The default policy, which probes.
             del body["vllm_xargs"]["gap_length"]
     body |= {"salted": {"cache_salt": "tenant"}, "exact": {"prompt_logprobs": 0}}.get(kind, {})
-    return {"prompt": case.tokens, "max_tokens": rng.choice([2, 4, 8, 24]), "extra_body": body}
+    return body | {"prompt": case.tokens, "max_tokens": rng.choice([2, 4, 8, 24])}
 
 
-async def ask(client: openai.AsyncOpenAI, seed: int) -> Answer:
-    response = await client.completions.create(model="model", temperature=0, logprobs=5, **make_request(seed))
-    return response.choices[0].logprobs.top_logprobs
+async def ask(http: aiohttp.ClientSession, seed: int, **changes: object) -> Answer:
+    body = make_request(seed) | {"logprobs": 5} | changes
+    async with http.post("/v1/completions", json=body, raise_for_status=True) as response:
+        return (await response.json())["choices"][0]["logprobs"]["top_logprobs"]
 
 
 def distance(one: Answer, other: Answer) -> float:
@@ -71,49 +96,96 @@ def distance(one: Answer, other: Answer) -> float:
     return largest
 
 
-async def soak(server: Server, requests: int, clients: int) -> Result:
-    result, answers = Result(), {}
-    client = openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0, timeout=300)
-    rng = random.Random(0)
-    # Four in five repeat an earlier request, under other company and another state of the cache.
-    work = iter(enumerate([rng.randrange(requests // 5) for _ in range(requests)]))
-    root = psutil.Process(server.process.pid)
-
-    async def run_client() -> None:
-        for number, seed in work:
-            if number % (requests // 4) == 0:
-                result.memory_mib.append(_memory(root))
-            if number % 10 == 9:
-                await _abort(client, seed, after=rng.choice([0.01, 0.1, 1.0, 3.0]))
-                result.aborted += 1
-            else:
-                answer = await ask(client, seed)
-                answers.setdefault(seed, []).append(answer)
-                result.finished += 1
-
-    before = server.metric("num_preemptions_total"), server.metric("span_cache_hits_total")
-    await asyncio.gather(*(run_client() for _ in range(clients)))
-    result.memory_mib.append(_memory(root))
-    await asyncio.sleep(1)
-    result.every_block_returned = server.reset()
-    result.preemptions = server.metric("num_preemptions_total") - before[0]
-    result.span_hits = server.metric("span_cache_hits_total") - before[1]
-    result.probed_tokens = server.metric("span_cache_probed_tokens_total")
-    for seed, under_load in answers.items():
+async def soak(server: Server, requests: int, clients: int, folder: Path | None = None) -> Result:
+    """With a `folder`, the server is the one that `main` starts there, and has an operator."""
+    result = Result()
+    # The server closes a connection that has been idle for 5 seconds.
+    connector, timeout = aiohttp.TCPConnector(limit=0, keepalive_timeout=2), aiohttp.ClientTimeout(300)
+    async with aiohttp.ClientSession(server.url, connector=connector, timeout=timeout) as http:
+        operator = Operator(server, http) if folder else None
+        if folder and operator:
+            await operator.learn_ids()
+            at_first = await _state_at_rest(http, folder)
+        answers = await _under_load(server, http, operator, requests, clients, result)
+        await asyncio.sleep(1)
+        if folder and operator:
+            await operator.check_the_catalogue()
+            await operator.remove_all()
+            result.operations, result.faults = dict(operator.counts), dict(operator.faults)
+            result.leaks = _growth(at_first, await _state_at_rest(http, folder))
+        result.every_block_returned = server.reset()
+        for seed, under_load in answers.items():
+            # Under a salt of its own, it finds nothing in any tier.
+            alone = await ask(http, seed, cache_salt=f"alone {seed}")
+            result.largest_difference = max(
+                result.largest_difference, *(distance(alone, one) for one in under_load)
+            )
+        await asyncio.sleep(1)
         result.every_block_returned &= server.reset()
-        alone = await ask(client, seed)
-        result.largest_difference = max(
-            result.largest_difference, *(distance(alone, one) for one in under_load)
-        )
-    result.alive = httpx.get(f"{server.url}/health").is_success
-    await client.close()
+        async with http.get("/health") as response:
+            result.alive = response.ok
     return result
 
 
-async def _abort(client: openai.AsyncOpenAI, seed: int, after: float) -> None:
+async def _under_load(
+    server: Server,
+    http: aiohttp.ClientSession,
+    operator: Operator | None,
+    requests: int,
+    clients: int,
+    result: Result,
+) -> dict[int, list[Answer]]:
+    answers: dict[int, list[Answer]] = {}
+    rng, root = random.Random(0), psutil.Process(server.process.pid)
+    # Most repeat an earlier request, under other company and another state of the cache.
+    num_distinct = min(requests // 5, MOST_DISTINCT_REQUESTS)
+    ranges = (
+        (0, NUM_LONG_SEEDS) if n % 500 in BURST else (NUM_LONG_SEEDS, num_distinct) for n in range(requests)
+    )
+    work = iter(enumerate([rng.randrange(*bounds) for bounds in ranges]))
+    latency, operation_is_due, started = 1.0, asyncio.Event(), time.monotonic()
+
+    async def run_client() -> None:
+        nonlocal latency
+        for number, seed in work:
+            if number % (requests // 4) == 0:
+                result.memory_mib.append(_memory(root))
+            if number % REQUESTS_PER_OPERATION == 0:
+                operation_is_due.set()
+            if number % 10 == 9:
+                # As it arrives, in the queue, or while it runs.
+                await _abort(http, seed, after=latency * rng.choice([0.01, 0.4, 0.9, 1.2]))
+                result.aborted += 1
+            else:
+                sent = time.monotonic()
+                answer = await ask(http, seed)
+                latency += (time.monotonic() - sent - latency) / 10
+                answers.setdefault(seed, []).append(answer)
+                result.finished += 1
+
+    def counters() -> list[float]:
+        names = ("num_preemptions", "span_cache_hits", "span_cache_probed_tokens", "span_cache_evictions")
+        return [server.metric(f"{name}_total") for name in names]
+
+    before, all_clients = counters(), asyncio.gather(*(run_client() for _ in range(clients)))
+    all_clients.add_done_callback(lambda _: operation_is_due.set())
+    while operator and not all_clients.done():
+        await operation_is_due.wait()
+        operation_is_due.clear()
+        await operator.act()
+    await all_clients
+    result.seconds_under_load = round(time.monotonic() - started)
+    result.memory_mib.append(_memory(root))
+    increases = (now - then for now, then in zip(counters(), before, strict=True))
+    result.preemptions, result.span_hits, result.probed_tokens, result.evictions = increases
+    for tier in ("gpu", "ram", "disk"):
+        result.hits_by_tier[tier] = server.metric("span_cache_tier_hits_total", tier=tier)
+    return answers
+
+
+async def _abort(http: aiohttp.ClientSession, seed: int, after: float) -> None:
     """Hang up, on a request that is too long to have finished."""
-    request = make_request(seed) | {"max_tokens": 250}
-    task = asyncio.ensure_future(client.completions.create(model="model", **request))
+    task = asyncio.ensure_future(ask(http, seed, max_tokens=250))
     await asyncio.sleep(after)
     task.cancel()
     await asyncio.wait([task])
@@ -121,8 +193,37 @@ async def _abort(client: openai.AsyncOpenAI, seed: int, after: float) -> None:
         task.result()
 
 
+async def _state_at_rest(http: aiohttp.ClientSession, folder: Path) -> dict[str, int]:
+    """With the pool and RAM emptied. The second reset comes after the steps that the first has caused."""
+    for _ in range(2):
+        await asyncio.sleep(1)
+        async with http.post("/reset_prefix_cache?reset_external=true", raise_for_status=True):
+            pass
+    return json.loads((folder / "state").read_text()) | {"span files": len(span_files(folder / "kv"))}
+
+
+def _growth(before: dict[str, int], after: dict[str, int]) -> dict[str, int]:
+    grown = {path: size - before.get(path, 0) for path, size in after.items() if not path.endswith(BOUNDED)}
+    return {path: count for path, count in grown.items() if count > 0}
+
+
 def _memory(root: psutil.Process) -> int:
     return sum(process.memory_info().rss for process in (root, *root.children(recursive=True))) >> 20
+
+
+def build_model(folder: Path) -> str:
+    """Its 512 tokens are spelt as their numbers. A real vocabulary would slow each step."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    from tests import tiny_models
+
+    words = Tokenizer(models.WordLevel({str(token): token for token in range(512)}, unk_token="3"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    # The anchor has a whole block, which sources share, and part of another.
+    template = " ".join(map(str, [1, *text("anchor", 23)])) + " {{ messages[0].content }}"
+    PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(folder)
+    return tiny_models.build("qwen3", folder)
 
 
 def main() -> int:
@@ -130,20 +231,40 @@ def main() -> int:
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=32)
     arguments = parser.parse_args()
-    from tests import tiny_models
 
-    with tempfile.TemporaryDirectory() as folder:
-        model = tiny_models.build("llama", Path(folder, "model"), chat=True)
-        with serve(model, Path(folder, "log"), *SMALL_POOL, "--async-scheduling") as server:
+    with tempfile.TemporaryDirectory(prefix="soak") as name:
+        folder = Path(name)
+        tiers = tiering(folder / "kv", cpu_bytes_to_use=RAM_BLOCKS << 14)
+        offloading = json.dumps(tiers | {"engine_id": folder.name})
+        options = [*SMALL_POOL, "--async-scheduling", f"--kv-transfer-config={offloading}"]
+        options += ["--scheduler-cls=benchmarks.soak_state.Scheduler", "--distributed-executor-backend=uni"]
+        paths = filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+        variables = {"VLLM_V1_SPANS_ROUTES": "1", "PYTHONPATH": os.pathsep.join(paths)}
+        # On so small a model, a second thread spends its time waiting for the core that the clients are on.
+        variables |= {"SOAK_STATE_FILE": str(folder / "state"), "OMP_NUM_THREADS": "1"}
+        with serve(build_model(folder / "model"), folder / "log", *options, **variables) as server:
             started = time.monotonic()
-            result = asyncio.run(soak(server, arguments.requests, arguments.clients))
+            try:
+                result = asyncio.run(soak(server, arguments.requests, arguments.clients, folder))
+            except Exception:
+                print(server.log.read_text()[-6000:], file=sys.stderr)
+                raise
+            finally:
+                # The server is about to be killed, and would leave its RAM tier behind.
+                for region in Path("/dev/shm").glob(f"vllm_offload_{folder.name}*"):
+                    region.unlink()
     print(*(f"{name:22}{value}" for name, value in vars(result).items()), sep="\n")
     print(f"{'seconds':22}{time.monotonic() - started:.0f}")
+    operations = ("loads", "pins", "refused_pins", "removals", "removals_in_use")
     checks = {
         "the engine died": result.alive,
         "a block leaked": result.every_block_returned,
+        "state leaked": not result.leaks,
+        "the operator found a fault": not result.faults,
         "nothing was preempted": result.preemptions > 0,
         "nothing was probed": result.probed_tokens > 0,
+        "a tier had no hit": all(result.hits_by_tier.values()),
+        "a kind of operation never happened": all(map(result.operations.get, operations)),
         "an answer differs from its run alone": result.largest_difference < TOLERANCE,
         "memory grew after the first quarter": result.memory_mib[-1] - result.memory_mib[1]
         < MEMORY_GROWTH_MIB,
