@@ -10,6 +10,7 @@ from hypothesis.stateful import invariant, precondition, rule, run_state_machine
 
 from tests.spans.helpers import Case, Doc, doc, engine, environment, scheduler_of, text
 from tests.spans.scheduler import test_state_machine as requests_alone
+from vllm_patches.spans.fallbacks import FallbackReason
 from vllm_patches.spans.scheduler import inventory, library, loader
 from vllm_patches.spans.scheduler.library import Refusal
 
@@ -198,6 +199,17 @@ def test_a_reset_that_running_requests_stop_leaves_the_pins_in_place(configs):
     assert not rig.scheduler.reset_prefix_cache()
     rig.fill_the_pool()
     assert (rig.count("stored_tokens"), rig.num_free_blocks) == (16 + 64, 36)
+
+
+def test_an_engine_that_steps_aside_lets_its_pins_go_and_answers_a_waiting_call_with_the_reason(configs):
+    rig = Rig(configs, max_num_batched_tokens=32)
+    rig.store(A, pin=True)
+    _, loaded = rig.begin(B, pin=True)
+    rig.step()
+    rig.cache.step_aside(FallbackReason.WRAPPER_LOST)
+    rig.run()
+    status, message = loaded.result(timeout=0)["refusal"]
+    assert (status, "(wrapper_lost)" in message, rig.num_free_blocks) == (501, True, 40)
 
 
 def test_loading_delays_no_request_by_a_step_and_is_not_counted_as_one(configs):
