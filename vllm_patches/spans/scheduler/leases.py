@@ -83,4 +83,11 @@ def _num_blocks_with_all_sources(plan: Plan, pool: Pool) -> int:
 
 
 def num_source_blocks(plan: Plan, pool: Pool) -> int:
+    if plan.is_shared:
+        # Such a request cannot go source by source, so this is the most. Documents that begin alike have
+        # blocks in common, but not if they are computed side by side.
+        with_anchors = (
+            one for document in plan.documents.values() for one in (document, document.shared) if one
+        )
+        return sum({one.key: len(one.own_hashes) for one in with_anchors}.values())
     return pool.num_groups * len(set().union(*(document.hashes for document in plan.documents.values())))
