@@ -3,6 +3,7 @@
 import pytest
 
 from tests.spans.helpers import Case, counter, difference, doc, engine, run_all, scheduler_of, text
+from tests.spans.offloading import RAM, empty_the_pool, run_counting
 from tests.spans.test_models import NEAR, far, reference_for
 from tests.spans.test_query_aware import DEBUG, check
 from tests.spans.vllm_hooks.test_audit import audited, idle
@@ -59,7 +60,13 @@ def test_a_pool_so_small_that_requests_are_preempted_changes_no_result(tiny):
         assert reference.error(output, case.spans, 8) < 1e-3
 
 
-def test_without_the_hybrid_manager_one_group_holds_pages_of_both_sizes(tiny):
-    with engine(tiny("gemma4"), disable_hybrid_kv_cache_manager=True) as llm:
-        assert sizes_of(llm) == {"FullAttentionManager": 16}
-        assert reference_for(tiny("gemma4")).error(NEAR.run(llm, 8), NEAR.spans, 8) < 1e-3
+@pytest.mark.parametrize("is_unified", [False, True])
+def test_spans_are_offloaded_only_with_pages_of_both_sizes_in_one_group(tiny, log, is_unified):
+    with engine(tiny("gemma4"), disable_hybrid_kv_cache_manager=is_unified, **RAM) as llm:
+        assert len(sizes_of(llm)) == (1 if is_unified else 2)
+        NEAR.run(llm, 8)
+        empty_the_pool(llm)
+        output, found = run_counting(llm, NEAR, 8)
+    assert found == ({"ram": 3} if is_unified else {"misses": 3})
+    assert reference_for(tiny("gemma4")).error(output, NEAR.spans, 8) < 1e-3
+    assert sum("--disable-hybrid-kv-cache-manager" in line for line in log) == (not is_unified)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.spans.helpers import DEFAULT_POLICY, Case, counter, difference, doc, engine, scheduler_of, text
+from tests.spans.offloading import RAM, empty_the_pool, run_counting
 from tests.spans.test_models import NEAR, far
 from tests.spans.test_query_aware import DEBUG, chosen_by, repaired
 from tests.spans.vllm_hooks.test_audit import audited, idle
@@ -241,9 +242,32 @@ def test_the_audit_checks_text_under_mrope_and_says_that_it_skips_images(folder,
     assert sum("not audited" in line for line in log) == 1
 
 
+def test_spans_come_back_from_ram_into_a_prompt_with_other_images(folder):
+    case = WithImages.of(picture(1), text(0, 9), A, picture(2, 32, 64), B, C, text(2, 11))
+    with engine(folder("qwen2.5-vl"), DEFAULT_POLICY, **RAM, **OPTIONS) as llm:
+        WithImages.of(text(1, 5), C, picture(3), B, A, text(3, 9)).run(llm)
+        empty_the_pool(llm)
+        output, found = run_counting(llm, case)
+        reference = reference_for(llm).seeing(case.images)
+    assert found == {"ram": 3}
+    assert case.error(reference, output, chosen_by(reference, case.expanded(output))) < 1e-3
+
+
 def test_pruning_videos_under_mrope_gets_exact_output_and_a_reason(folder, log):
     with engine(folder("qwen2.5-vl"), video_pruning_rate=0.5, **OPTIONS) as llm:
         assert difference(NEAR.run(llm, 0, salt="marked"), NEAR.run(llm, marked=False)) < 1e-4
         assert counter(llm, "fallbacks", reason="mrope") == 1
     (warning,) = (line for line in log if line.startswith("WARNING"))
     assert "M-RoPE" in warning
+
+
+def test_eagle_beside_images_changes_no_result(folder, tmp_path):
+    from tests.spans import drafters
+
+    target, config = drafters.build("eagle3", lambda _: folder("qwen3-vl"), tmp_path)
+    case = WithImages.of(picture(1), A, picture(2, 32, 64), B, C, text(2, 11))
+    with engine(target, DEFAULT_POLICY, speculative_config=config, **OPTIONS) as llm:
+        output = case.run(llm)
+        assert counter(llm, "misses") == 3
+        reference = reference_for(llm).seeing(case.images)
+    assert case.error(reference, output, chosen_by(reference, case.expanded(output))) < 1e-3
