@@ -243,6 +243,22 @@ def test_drafters_beside_sliding_windows_mixed_block_sizes_and_mla(tiny, tmp_pat
         assert Reference(target, anchor=[1]).error(output, case.spans, 4) < 1e-3
 
 
+def test_a_draft_models_kv_comes_back_from_ram_too(drafting):
+    import torch
+
+    from tests.spans.offloading import RAM, empty_the_pool
+
+    target, config = drafting("draft_model")
+    with engine(target, speculative_config=config, **SMALL, **RAM) as llm:
+        CASE.run(llm, 4, max_tokens=1)
+        empty_the_pool(llm)
+        with torch.inference_mode():
+            for cache in draft_caches(runner_of(llm)):
+                cache.zero_()
+        assert acceptance(llm, MOVED) >= 0.9
+        assert counter(llm, "tier_hits", tier="ram") == 3
+
+
 def test_an_unsupported_method_runs_exactly_and_is_named(real_vllm, tmp_path, log):
     from tests.spans.drafters import build_with_mtp
 
