@@ -1,4 +1,5 @@
 """The splice against a plain copy of the same bytes, on a GPU. It needs only torch and Triton.
+With --attention: attention over shared blocks against vLLM's Triton attention over copies, which needs vLLM.
 
 python -m benchmarks.kernel [--tokens 4000] [--layers 32] [--heads 8] [--head-size 128] [--dtype bfloat16]
 """
@@ -6,6 +7,7 @@ python -m benchmarks.kernel [--tokens 4000] [--layers 32] [--heads 8] [--head-si
 import argparse
 import random
 import statistics
+import sys
 import time
 from collections.abc import Callable
 
@@ -40,10 +42,16 @@ def main() -> None:
     parser.add_argument(
         "--device", default="cuda", help="cpu, with TRITON_INTERPRET=1, only tries the script"
     )
+    parser.add_argument("--attention", action="store_true")
     arguments = parser.parse_args()
     device, size = torch.device(arguments.device), arguments.head_size
     if device.type == "cuda" and not torch.cuda.is_available():
         parser.error("there is no GPU")
+    if arguments.attention:
+        from benchmarks.kernel_attention import compare
+
+        shape = arguments.tokens, arguments.heads, size
+        sys.exit(compare(*shape, getattr(torch, arguments.dtype), device, arguments.repeats))
 
     spans, per_span = max(arguments.tokens // SPAN, 1), -(-SPAN // BLOCK)
     ids = random.Random(0).sample(range(2 * spans * per_span), 2 * spans * per_span)

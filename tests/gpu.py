@@ -8,6 +8,7 @@ import pytest
 
 # Files under tests/spans.
 FILES = {
+    "test_attention_kernel.py",
     "test_block_sizes.py",
     "test_connectors.py",
     "test_kernel.py",
@@ -21,10 +22,13 @@ FILES = {
     "test_scheduling.py",
     "test_serve_command.py",
     "test_settings.py",
+    "test_sharing.py",
     "test_speculation.py",
     "test_vision.py",
 }
 LEFT_OUT = {
+    "test_two_workers_share": "needs two GPUs",
+    "test_the_gpu_backend_runs_a_model_under_the_interpreter": "is about the CPU platform",
     "test_two_workers_choose_what_one_does": "needs two GPUs",
     "test_two_workers_match_one": "needs two GPUs",
     "test_two_ray_workers_match_one": "needs two GPUs",

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections import Counter, deque
 
 import numpy as np
@@ -181,7 +182,7 @@ class Simulation:
             if step.question:
                 start, end, _ = step.question
                 found = {p: self.slots[_slot(step.block_ids[0], p)][2] for p in range(start, end)}
-                scores = probe.Scores(torch.from_numpy(_scores(found, start, end)))
+                scores = probe.Scores(torch.from_numpy(self._by_slot(name, _scores(found, start, end))))
                 result.prompt_logprobs_dict[probe._KEY_PREFIX + name] = scores
         if hasattr(result, "req_id_to_index"):
             result.req_id_to_index = {name: index for index, name in enumerate(names)}
@@ -217,18 +218,21 @@ class Simulation:
             received |= {request.request_id} if is_async else set()
         return received, invalid
 
+    def _by_slot(self, name, scores):
+        return scores
+
+    def _earlier(self, name, group, window):
+        row = self.rows[name]
+        for position in range(max(row["at"] - window + 1, 0), row["at"]):
+            *place, signature = self.slots[_slot(row["tables"][group], position)]
+            assert place == [group, position]
+            yield signature
+
     def _forward(self, name, count, invalid):
         row = self.rows[name]
         salt = self.salts[row["owner"]]
-
-        def earlier(group, window):
-            for position in range(max(row["at"] - window + 1, 0), row["at"]):
-                *place, signature = self.slots[_slot(row["tables"][group], position)]
-                assert place == [group, position]
-                yield signature
-
         for _ in range(count):
-            signature = self.sign(row["tokens"][row["at"]], salt, earlier)
+            signature = self.sign(row["tokens"][row["at"]], salt, functools.partial(self._earlier, name))
             for group, table in enumerate(row["tables"]):
                 self.slots[_slot(table, row["at"])] = (group, row["at"], signature)
             row["at"] += 1

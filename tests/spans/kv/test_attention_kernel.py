@@ -117,3 +117,12 @@ def test_the_tables_keep_their_addresses():
     shifts.set_batch([0, 1])
     rotation.set(rope(4, 1e4))
     assert not any(old.equal(new) for old, new in zip(before, tensors, strict=True))
+
+
+def test_it_agrees_with_vllms_own_kernel_in_the_gpu_benchmark():
+    import torch
+
+    from benchmarks.kernel_attention import measure
+    from tests.spans.kv.layers import DEVICE
+
+    assert measure((2, 8, 2), (128, 1, 32), torch.float32, DEVICE, repeats=1)[2] < 1e-5

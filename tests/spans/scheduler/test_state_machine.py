@@ -29,11 +29,11 @@ PARTS.append(doc(4, 28))
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self, configs, connector, seen):
+    def __init__(self, configs, connector, seen, simulation=None):
         super().__init__()
         self.configs, self.connector, self.seen = configs, connector, seen
         self.open, self.approximate, self.sim = {}, set(), None
-        self.cases = []
+        self.cases, self.simulation = [], simulation
 
     @initialize(
         blocks=st.sampled_from([12, 14, 18, 40]),
@@ -63,7 +63,9 @@ class Machine(RuleBasedStateMachine):
             async_scheduling=is_async,
             scheduler_reserve_full_isl=reserve,
         )
-        self.sim = (DraftingSimulation if self.is_drafting else Simulation)(self.scheduler)
+        self.sim = (self.simulation or (DraftingSimulation if self.is_drafting else Simulation))(
+            self.scheduler
+        )
 
     @rule(
         parts=st.lists(st.integers(0, len(PARTS) - 1), min_size=1, max_size=5),
@@ -201,12 +203,21 @@ def test_with_a_drafter_no_lookahead_slot_is_missing_or_read(
     explore(monkeypatch, drafting_configs(method), connector, "drafts")
 
 
-def explore(monkeypatch, configs, connector, *events):
+@pytest.mark.parametrize("connector", [False, True])
+def test_with_shared_blocks_every_read_is_right_and_no_source_is_written(monkeypatch, tiny, connector):
+    from tests.spans.sharing_simulation import EVENTS, SharingSimulation
+
+    with engine(tiny("llama"), max_model_len=256) as llm:
+        configs = (scheduler_of(llm).vllm_config, scheduler_of(llm).kv_cache_config)
+    explore(monkeypatch, configs, connector, "cached runs", *EVENTS, simulation=SharingSimulation)
+
+
+def explore(monkeypatch, configs, connector, *events, simulation=None):
     """The run must meet these events, beside the usual ones."""
     seen, copy = Counter(), CachedRuns.copy
     monkeypatch.setattr(CachedRuns, "copy", lambda *args: seen.update(["cached runs"]) or copy(*args))
     run_state_machine_as_test(
-        seed(0)(lambda: Machine(configs, connector, seen)),
+        seed(0)(lambda: Machine(configs, connector, seen, simulation)),
         settings=settings(
             max_examples=EXAMPLES,
             stateful_step_count=20,

@@ -9,7 +9,7 @@ from typing import Any
 
 from vllm_patches.spans import settings
 from vllm_patches.spans.planning import policies
-from vllm_patches.spans.vllm_hooks import spare_rows
+from vllm_patches.spans.vllm_hooks import shared_backend, spare_rows
 
 Original = Callable[..., Any]
 
@@ -75,6 +75,7 @@ def create_engine_config(original: Original, self: Any, *args: Any, **kwargs: An
         _choose(self, *self.additional_config.pop(_UNCHECKED_KEY))
     vllm_config = original(self, *args, **kwargs)
     spare_rows.reserve(vllm_config)
+    shared_backend.choose(vllm_config)
     return vllm_config
 
 

@@ -35,6 +35,7 @@ from vllm_patches.spans.vllm_hooks import (
     media,
     offloading,
     pending_saves,
+    sharing,
     support,
     targets,
     worker,
@@ -150,6 +151,7 @@ def _start(engine: Any, scheduler: interfaces.Scheduler) -> None:
     audit.attach(cache, engine)
     cache.weights = WeightWatch(cache, engine, offloading.attach(cache, engine.model_executor))
     _announce(config, reports)
+    sharing.attach(cache, engine.model_executor)
 
 
 def _find_obstacle(cache: SpanCache) -> Obstacle | None:

@@ -5,6 +5,7 @@
 
 from vllm_patches.core.notes import note
 from vllm_patches.core.patch import Target
+from vllm_patches.spans import settings
 
 _ARG_UTILS = "vllm.engine.arg_utils"
 _RENDERER = "vllm.renderers.base"
@@ -29,6 +30,14 @@ def _finish_running_from_cli_args(original: object) -> None:
     from vllm_patches.spans.vllm_hooks import arguments
 
     arguments.finish_running_from_cli_args(original)
+
+
+def _register_shared_backend(original: object) -> None:
+    """A worker in a process of its own has not built the engine's configuration, where this is also done."""
+    if settings.SHARE.read():
+        from vllm_patches.spans.vllm_hooks import shared_backend
+
+        shared_backend.register()
 
 
 def _note_what_applied_means(original: object) -> None:
@@ -204,6 +213,7 @@ WORKER = (
         "GPUModelRunner.execute_model",
         wrap=f"{_worker}:execute_model",
         params=["scheduler_output"],
+        check=_register_shared_backend,
     ),
     Target(
         _MODEL_RUNNER,
