@@ -297,6 +297,20 @@ def test_a_document_in_use_is_removed_when_its_requests_have_ended_as_they_shoul
     assert rig.ask(*parts) == (40 - 32) + 64 + GAP + 12
 
 
+def test_a_removal_waits_for_a_lease_that_no_request_owns_as_of_a_copy_from_ram(configs):
+    rig = Rig(configs)
+    (span_id,) = rig.store(A)
+    sources, found = rig.cache.planner.sources, rig.cache.inventory
+    document = found.catalogue.entries[span_id].document
+    source = sources.lease(document)
+    assert rig.library.remove(span_id) == {"removed_from": [], "left_in": ["gpu"], "in_use": 0}
+    rig.step()
+    assert (rig.listed(), bool(found.cached.find(document.own_hashes))) == ({}, True)
+    sources.release(source)
+    rig.step()
+    assert (found.catalogue.entries, found.cached.find(document.own_hashes)) == ({}, [])
+
+
 def test_storing_a_document_again_calls_off_its_pending_removal(configs):
     rig = Rig(configs)
     (span_id,) = rig.store(A)

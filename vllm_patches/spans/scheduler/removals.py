@@ -26,15 +26,12 @@ class Removals:
 
     def remove(self, entry: Entry) -> dict[str, object]:
         self.call_off(entry)
-        key = entry.document.key
-        users = [
-            state
-            for state in self._states.values()
-            if any(document.key == key for document in state.plan.documents.values())
-        ]
-        removed_from, unreached = Removal([], []) if users else self._drop(entry)
+        users = self._users(entry)
+        # Without a user, the lease is that of a copy from RAM, which would put the blocks back as it ends.
+        is_pending = bool(users) or entry.document.key in self._sources.leased
+        removed_from, unreached = Removal([], []) if is_pending else self._drop(entry)
         left_in = list(dict.fromkeys([*self.place(entry), *_names(unreached)]))
-        if users:
+        if is_pending:
             self.pending[entry] = users
             entry.num_holds += 1
         elif not entry.num_holds and not unreached:
@@ -47,13 +44,24 @@ class Removals:
 
     def finish_those_due(self) -> None:
         for entry, users in list(self.pending.items()):
-            if not any(self._states.get(state.request.request_id) is state for state in users):
+            if any(self._states.get(state.request.request_id) is state for state in users):
+                continue
+            if entry.document.key not in self._sources.leased:
                 self.call_off(entry)
-                # A later request that has leased it has stored it again.
-                if entry.document.key not in self._sources.leased:
-                    unreached = self._drop(entry).left_in
-                    if not entry.num_holds and not unreached:
-                        self._catalogue.forget(entry)
+                unreached = self._drop(entry).left_in
+                if not entry.num_holds and not unreached:
+                    self._catalogue.forget(entry)
+            elif self._users(entry):
+                # A later request has stored it again.
+                self.call_off(entry)
+
+    def _users(self, entry: Entry) -> list[RequestState]:
+        key = entry.document.key
+        return [
+            state
+            for state in self._states.values()
+            if any(document.key == key for document in state.plan.documents.values())
+        ]
 
     def _drop(self, entry: Entry) -> Removal:
         document, cached = entry.document, self._inventory.cached
