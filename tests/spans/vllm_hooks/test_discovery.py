@@ -150,7 +150,8 @@ def test_documents_beside_images_are_discovered_and_the_images_computed(tiny, tm
     from tests.tiny_vision_models import build
 
     first, second, picture = DOCUMENTS[0], DOCUMENTS[1], vision.picture(1)
-    with engine(build("qwen2.5-vl", tmp_path), {"VLLM_V1_SPANS_DISCOVER": "1"}, **vision.OPTIONS) as llm:
+    fixed_gaps = DISCOVER | {"VLLM_V1_SPANS_GAP_LENGTH": "32"}
+    with engine(build("qwen2.5-vl", tmp_path), fixed_gaps, **vision.OPTIONS) as llm:
         planner = scheduler_of(llm).span_cache.planner
         with mock.patch.object(planner, "add", wraps=planner.add) as add:
             for seed in range(20, 23):
