@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
+from unittest import mock
 
 import torch
 from vllm import _custom_ops
@@ -21,7 +22,9 @@ def copy_blocks(sources: torch.Tensor, targets: torch.Tensor, sizes: torch.Tenso
 
 def _get_worker(original: Callable[..., Any], self: Any, kv_caches: object) -> Any:
     """The original refuses every platform but a GPU's."""
-    self._worker = self._worker or self.create_worker(kv_caches)
+    # Before vLLM 0.32, a worker takes its part of the RAM tier by the number of its GPU.
+    with mock.patch("torch.accelerator.current_device_index", torch.distributed.get_rank):
+        self._worker = self._worker or self.create_worker(kv_caches)
     return original(self, kv_caches)
 
 
