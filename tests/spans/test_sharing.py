@@ -183,6 +183,34 @@ def test_spans_that_come_back_from_ram_are_shared(tiny, reference, log):
         check(llm, reference, log, CASE)
 
 
+def test_under_mrope_text_is_shared_and_a_request_with_an_image_is_copied(real_vllm, tmp_path, log):
+    from tests.spans import test_vision
+    from tests.tiny_vision_models import build, picture
+
+    with sharing_engine(build("qwen2.5-vl", tmp_path), **test_vision.OPTIONS) as llm:
+        reference = test_vision.reference_for(llm)
+        assert reference.seeing().error(CASE.run(llm, 8), CASE.spans, 8) < 1e-3
+        case = test_vision.WithImages.of(picture(1), A, picture(2, 32, 64), B, text(2, 9))
+        output = case.run(llm, 8)
+        assert case.error(reference, output, 8) < 1e-3
+        assert output.num_cached_tokens > 200
+    assert sum("copies its spans, since it has images" in line for line in log) == 1
+
+
+def test_the_watch_on_sources_sees_a_write(tiny, monkeypatch):
+    from vllm_patches.spans.planning.sharing import Placement
+    from vllm_patches.spans.planning.step import Copy
+
+    def into_a_shared_block(self, source, position=0):
+        return [Copy(self.shared.first * 16, self.shared.first * 16 + 1, 2, source)]
+
+    with engine(tiny("llama"), SHARE, **WATCHED) as llm:
+        llm.collective_rpc("watch_sources")
+        monkeypatch.setattr(Placement, "copies", into_a_shared_block)
+        CASE.run(llm, 4)
+        assert llm.collective_rpc("watched_sources")[0]["written"] > 0
+
+
 def test_two_workers_share(tiny, reference, log):
     with sharing_engine(tiny("llama"), DEBUG, tensor_parallel_size=2, async_scheduling=True) as llm:
         assert reference.error(MOVED.run(llm, 32), MOVED.spans, 32) < 1e-3
@@ -208,6 +236,17 @@ def test_if_the_self_check_fails_spans_are_copied_and_the_log_says_why(tiny, ref
     with engine(tiny("llama"), SHARE) as llm:
         assert "differs from attention over a copy" in why_it_copies(llm, log)
         assert reference.error(CASE.run(llm, 4), CASE.spans, 4) < 1e-3
+
+
+def test_if_the_kernel_fails_before_graphs_are_captured_it_is_never_called_again(
+    tiny, reference, log, monkeypatch
+):
+    broken = mock.Mock(side_effect=RuntimeError("out of registers"))
+    monkeypatch.setattr("vllm_patches.spans.vllm_hooks.shared_attention_cpu.turn_shared_keys", broken)
+    with engine(tiny("llama"), SHARE) as llm:
+        assert "out of registers" in why_it_copies(llm, log)
+        assert reference.error(CASE.run(llm, 4), CASE.spans, 4) < 1e-3
+    assert broken.call_count == 1
 
 
 def test_with_sliding_windows_spans_are_copied_on_the_usual_backend(tiny, log):
