@@ -35,7 +35,7 @@ def parse(text: str) -> list[tuple[str, Any]]:
     except json.JSONDecodeError as error:
         has_whole_first_line = error.msg == "Extra data" and lines[0][1].rstrip().endswith("}")
         if not has_whole_first_line and re.match(r'\s*(\[|\{\s*[\r\n]|\{\s*"(data|version)")', text):
-            raise Unreadable(f"line {error.lineno} is not valid JSON: {error.msg}") from None
+            raise _invalid(error, error.lineno) from None
         return [(f"line {number}", _decode(line, number)) for number, line in lines]
     if isinstance(whole, list):
         return [(f"item {number}", record) for number, record in enumerate(whole, 1)]
@@ -47,7 +47,14 @@ def _decode(line: str, number: int) -> Any:
         # Files that were joined end to end keep a byte-order mark each.
         return json.loads(line.lstrip("\ufeff"))
     except json.JSONDecodeError as error:
-        raise Unreadable(f"line {number} is not valid JSON: {error.msg}") from None
+        raise _invalid(error, number) from None
+
+
+def _invalid(error: json.JSONDecodeError, line: int) -> Unreadable:
+    # Some of Python's messages end in "at".
+    return Unreadable(
+        f"line {line} is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+    )
 
 
 def first_key(record: dict[str, Any], keys: Sequence[str]) -> str | None:

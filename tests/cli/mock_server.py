@@ -48,6 +48,7 @@ class MockVllm:
     rounding: float = 0.0
     seconds_per_token: float = 0.0
     chaotic_model: bool = False
+    discovery: bool = False
     # What is wrong with it.
     fallback: str = ""
     faulty_rank: int | None = None
@@ -119,6 +120,8 @@ class MockVllm:
         spans = list(zip(starts, [*starts[1:], *marks.get("cross_span_starts", [])], strict=False))
         choices = []
         for index, prompt in enumerate(prompts if isinstance(prompts[0], list) else [prompts]):
+            if self.discovery and not starts and marks.get("span_cache", True):
+                spans = [(len(prompt) // 4, len(prompt) - 1)]
             logprobs, reused = self._generate(body, prompt, spans, rank)
             likeliest = {f"token_id:{token}": logprobs[token] for token in np.argsort(-logprobs)[: top or 1]}
             choices.append(

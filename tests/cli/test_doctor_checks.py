@@ -53,6 +53,11 @@ def test_a_good_server_passes(examine, options, differences, evidence):
     assert evidence in outcome.check("reuse")["detail"]
 
 
+def test_discovery_does_not_splice_the_exact_reference(examine):
+    usual, discovering = (examine(discovery=is_on).check("full gap = exact") for is_on in (False, True))
+    assert discovering == usual
+
+
 def test_with_no_count_at_all_a_clearly_sooner_first_token_shows_the_reuse(examine):
     outcome = examine(**NO_COUNTS, max_model_len=96, seconds_per_token=0.01)
     assert (outcome.status, outcome.states["reuse"]) == (0, "pass")

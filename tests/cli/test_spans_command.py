@@ -16,12 +16,12 @@ LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" f
 def add(capsys):
     """Returns the exit status, the texts that a server was sent, and standard error."""
 
-    def run(*paths):
+    def run(*paths, tokens=90):
         sent = []
 
         def answer(path, headers, body):
             sent.extend(text.strip() for text in body["documents"])
-            span = {"id": "span-0", "tokens": 9, "place": ["gpu"], "pinned": True, "hits": 0}
+            span = {"id": "span-0", "tokens": tokens, "place": ["gpu"], "pinned": True, "hits": 0}
             return 200, {"data": [span] * len(body["documents"])}
 
         with listen(answer) as url:
@@ -53,6 +53,11 @@ def test_a_file_is_the_same_documents_however_it_was_saved(add, tmp_path, encodi
 def test_records_are_read_under_the_names_that_other_tools_use(add, tmp_path, name, content):
     (tmp_path / name).write_text(content, "utf-8")
     assert add(tmp_path / name)[:2] == (0, [FIRST, SECOND])
+
+
+def test_a_document_too_short_to_splice_draws_a_notice(add, tmp_path):
+    (tmp_path / "a.txt").write_text("Yes.")
+    assert ["too short" in add(tmp_path / "a.txt", tokens=count)[2] for count in (15, 16)] == [True, False]
 
 
 def test_a_folder_is_read_in_order_and_what_is_left_out_is_said_unless_it_is_litter(add, tmp_path):

@@ -45,7 +45,10 @@ class FallbackReason(Enum):
         "The KV cache cannot hold the prompt and a stored copy of its longest span together. Give the KV "
         "cache more memory, or use shorter spans."
     )
-    SPAN_TOO_LONG = "A span and its anchor reach `max_model_len`. Split the span."
+    SPAN_TOO_LONG = (
+        "A span and the fixed text that it is stored behind (the anchor) reach `max_model_len`. "
+        "Split the span."
+    )
     SPANS_TOO_SHORT = (
         "No span is long enough to pay, or the spans are short beside the other text after the first of "
         "them, which `query_aware` computes twice. With MLA, "

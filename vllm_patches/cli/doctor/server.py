@@ -90,7 +90,9 @@ class Server:
         self, prompts: Sequence[list[int]], salt: str, marks: Markers | None = None, counted: bool = False
     ) -> Reply:
         """With `counted`, `/metrics` is read before and after, and there must be one prompt."""
-        body = {"prompt": prompts, "max_tokens": 1, "vllm_xargs": marks, "logprobs": self._top_logprobs}
+        # Without the switch, a server with discovery would splice the prompts that are meant to be exact.
+        keys = marks or {markers.SWITCH: False}
+        body = {"prompt": prompts, "max_tokens": 1, "vllm_xargs": keys, "logprobs": self._top_logprobs}
         body |= {"return_tokens_as_token_ids": True}
         try:
             reply = self._ask(COMPLETIONS, body, salt, counted)

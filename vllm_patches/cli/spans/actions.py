@@ -12,6 +12,7 @@ from urllib.parse import quote
 from vllm_patches.cli.doctor.connection import GIVE_VLLMS_ADDRESS, Connection
 from vllm_patches.cli.doctor.report import Problem
 from vllm_patches.cli.spans.files import Document
+from vllm_patches.spans.planning.costs import MIN_SPLICED_TOKENS
 
 _PATH = "/v1/spans"
 # Small enough for the bar to move, and for a busy server to answer in time.
@@ -35,6 +36,8 @@ def add(connection: Connection, documents: Sequence[Document], pin: bool, salt: 
                     print(_ROW.format(*_HEADINGS, "FROM"))
                 ids.append(span["id"])
                 print(_row(span, document.origin), flush=True)
+                if span["tokens"] < MIN_SPLICED_TOKENS:
+                    say(f"{document.origin} is too short to be spliced, so requests will compute it anyway.")
             num_tried += len(batch)
     except (Problem, KeyboardInterrupt):
         rest = f"It stopped at {documents[num_tried].origin}"
