@@ -121,7 +121,7 @@ class MockVllm:
         choices = []
         for index, prompt in enumerate(prompts if isinstance(prompts[0], list) else [prompts]):
             if self.discovery and not starts and marks.get("span_cache", True):
-                spans = [(len(prompt) // 4, len(prompt) - 1)]
+                spans = [(len(prompt) - 5, len(prompt) - 1)]
             logprobs, reused = self._generate(body, prompt, spans, rank)
             likeliest = {f"token_id:{token}": logprobs[token] for token in np.argsort(-logprobs)[: top or 1]}
             choices.append(

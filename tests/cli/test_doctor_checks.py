@@ -54,8 +54,8 @@ def test_a_good_server_passes(examine, options, differences, evidence):
 
 
 def test_discovery_does_not_splice_the_exact_reference(examine):
-    usual, discovering = (examine(discovery=is_on).check("full gap = exact") for is_on in (False, True))
-    assert discovering == usual
+    usual, discovering = (examine(discovery=is_on, gap_length=0) for is_on in (False, True))
+    assert discovering.check("full gap = exact") == usual.check("full gap = exact")
 
 
 def test_with_no_count_at_all_a_clearly_sooner_first_token_shows_the_reuse(examine):

@@ -50,16 +50,16 @@ class FallbackReason(Enum):
         "Split the span."
     )
     SPANS_TOO_SHORT = (
-        "No span is long enough to pay, or the spans are short beside the other text after the first of "
-        "them, which `query_aware` computes twice. With MLA, "
-        "the runs between the spans can also be too many. Computing the prompt exactly is quicker."
+        "No span is long enough to pay, or the spans are short beside the text and images after the first of "
+        "them, which `query_aware` computes twice. With MLA, the spans can also be too many. Computing the "
+        "prompt exactly is quicker."
     )
     PROMPT_LOGPROBS = "The request asks for the prompt's log-probabilities, which need every token."
     SKIP_READING_PREFIX_CACHE = "The request asks not to read the prefix cache."
     MULTIMODAL = (
         "A span holds an image or a video. Or the prompt has audio. Or it has images or videos, and "
-        "chunked prefill is off, an encoder cache connector is on, or `span_starts` came without token "
-        "ids or with truncation."
+        "chunked prefill is off, an encoder cache connector is on, or `span_starts` came with a chat, "
+        "a text prompt or truncation."
     )
     PROMPT_EMBEDS = "The prompt is given as embeddings."
     STREAMING_INPUT = "The prompt arrives in pieces."

@@ -39,6 +39,9 @@ def in_messages(messages: Sequence[object], name: str = "messages") -> Iterator[
         for item in items:
             if isinstance(item, dict):
                 yield from in_keys(item, f"{where}.content", [chat.KEY])
+                # Such as the object under "image_url".
+                if isinstance(kind := item.get("type"), str) and isinstance(item.get(kind), dict):
+                    yield from in_keys(item[kind], f"{where}.content.{kind}")
         if message.get(chat.KEY) and all(chat.text_of(item) is None for item in items):
             yield Ignored(IgnoredMarker.NOT_TEXT, f"{chat.KEY} on {where} is ignored, since it has no text")
 

@@ -46,7 +46,12 @@ class SpanCacheStats:
             detail = f" ({type(cause).__name__}: {cause})" if cause else ""
             later = "" if self._debug else "; later ones are only counted"
             logger.warning(
-                "span_cache: request %s runs exactly: %s%s%s", request_id, reason.label, detail, later
+                "span_cache: request %s runs exactly: %s%s%s. %s",
+                request_id,
+                reason.label,
+                detail,
+                later,
+                reason.description,
             )
 
     def record_start(self, state: RequestState, prefix_hit: int) -> None:
