@@ -1,7 +1,7 @@
 """Mixed requests from many clients, to a tiny model whose pool is small, with a small RAM tier and a folder
 behind it. One request in ten is aborted. Meanwhile an operator loads, pins and removes their documents.
 
-python -m benchmarks.soak [--requests 2000] [--clients 32]
+python -m benchmarks.soak [--requests 2000] [--clients 32] [--share]
 """
 
 import argparse
@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
+import httpx
 import psutil
 
 from benchmarks.soak_operator import DOCUMENTS, Operator
@@ -51,6 +52,7 @@ class Result:
     operations: dict[str, int] = field(default_factory=dict)
     faults: dict[str, int] = field(default_factory=dict)
     leaks: dict[str, int] = field(default_factory=dict)
+    shared_blocks: dict[str, int] = field(default_factory=dict)
     largest_difference: float = 0
     memory_mib: list[int] = field(default_factory=list)
     alive: bool = False
@@ -211,6 +213,11 @@ def _memory(root: psutil.Process) -> int:
     return sum(process.memory_info().rss for process in (root, *root.children(recursive=True))) >> 20
 
 
+def _ask_the_worker(server: Server, method: str) -> Any:
+    response = httpx.post(f"{server.url}/collective_rpc", json={"method": method}).raise_for_status()
+    return response.json()["results"][0]
+
+
 def build_model(folder: Path) -> str:
     """Its 512 tokens are spelt as their numbers. A real vocabulary would slow each step."""
     from tokenizers import Tokenizer, models, pre_tokenizers
@@ -230,6 +237,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=32)
+    parser.add_argument("--share", action="store_true", help="share blocks, and check that none is written")
     arguments = parser.parse_args()
 
     with tempfile.TemporaryDirectory(prefix="soak") as name:
@@ -242,10 +250,17 @@ def main() -> int:
         variables = {"VLLM_V1_SPANS_ROUTES": "1", "PYTHONPATH": os.pathsep.join(paths)}
         # On so small a model, a second thread spends its time waiting for the core that the clients are on.
         variables |= {"SOAK_STATE_FILE": str(folder / "state"), "OMP_NUM_THREADS": "1"}
+        if arguments.share:
+            variables["VLLM_V1_SPANS_SHARE"] = "1"
+            options.append("--worker-extension-cls=tests.spans.source_watch.SourceWatch")
         with serve(build_model(folder / "model"), folder / "log", *options, **variables) as server:
             started = time.monotonic()
             try:
+                if arguments.share:
+                    _ask_the_worker(server, "watch_sources")
                 result = asyncio.run(soak(server, arguments.requests, arguments.clients, folder))
+                if arguments.share:
+                    result.shared_blocks = _ask_the_worker(server, "watched_sources")
             except Exception:
                 print(server.log.read_text()[-6000:], file=sys.stderr)
                 raise
@@ -262,6 +277,8 @@ def main() -> int:
         "state leaked": not result.leaks,
         "the operator found a fault": not result.faults,
         "nothing was preempted": result.preemptions > 0,
+        "no block was shared": not arguments.share or result.shared_blocks["checked"] > 0,
+        "a shared block was written": not result.shared_blocks.get("written"),
         "nothing was probed": result.probed_tokens > 0,
         "a tier had no hit": all(result.hits_by_tier.values()),
         "a kind of operation never happened": all(map(result.operations.get, operations)),
