@@ -22,8 +22,12 @@ def copy_blocks(sources: torch.Tensor, targets: torch.Tensor, sizes: torch.Tenso
 
 def _get_worker(original: Callable[..., Any], self: Any, kv_caches: object) -> Any:
     """The original refuses every platform but a GPU's."""
-    # Before vLLM 0.32, a worker takes its part of the RAM tier by the number of its GPU.
-    with mock.patch("torch.accelerator.current_device_index", torch.distributed.get_rank):
+    with (
+        # Before vLLM 0.32, a worker takes its part of the RAM tier by the number of its GPU.
+        mock.patch("torch.accelerator.current_device_index", torch.distributed.get_rank),
+        # Before 0.34, it asserts that the KV cache is on a GPU or an XPU.
+        mock.patch.object(torch.Tensor, "is_xpu", True),
+    ):
         self._worker = self._worker or self.create_worker(kv_caches)
     return original(self, kv_caches)
 

@@ -9,11 +9,13 @@ import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 from unittest import mock
 
 import httpx
 import pytest
+from packaging.version import Version
 
 from tests.spans.drafters import build
 from tests.spans.helpers import Case, difference, doc, engine, passes, scheduler_of, text
@@ -191,7 +193,8 @@ def test_after_a_restart_spans_hit_unless_the_weights_or_their_settings_have_cha
             return result
 
     (cold, _), (warm, found) = first_request(), first_request()
-    assert found == {"disk": 2}
+    # Older releases do not say where a load came from. A new engine's RAM is empty.
+    assert found == {"disk" if Version(version("vllm")) >= Version("0.32") else "ram": 2}
     assert difference(cold, warm) < 1e-5
     other_rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
     assert first_request(hf_overrides=other_rope)[1] == {"misses": 2}
