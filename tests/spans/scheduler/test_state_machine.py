@@ -146,9 +146,21 @@ class Machine(RuleBasedStateMachine):
         self.evict_copies()
         self.arrive(*data.draw(st.sampled_from(self.cases)))
 
+    @precondition(lambda self: len(self.cases) < 3)
+    @rule(gap=st.sampled_from([0, 5]), salt=st.sampled_from([None, "tenant"]))
+    def two_turns(self, gap, salt):
+        """With time between them for the first to end, and with computed blocks behind its copies."""
+        for _ in range(2):
+            self.evict_copies()
+            self.arrive([4, 7, 6], gap, 1, salt, 0, 0, [], False, 1)
+            self.step(12)
+        # In the small pools, this one leaves no room for a source.
+        self.arrive([4, 3, 4, 2], gap, 1, salt, 0, 0, [], False, 1)
+
     @rule()
     def preempt(self):
         """Since a request starts with all its room, the pool seldom does this in the middle of a prompt."""
+        self.step(1)
         while self.sim.in_flight:
             self.sim.deliver()
         if self.scheduler.running:
@@ -216,17 +228,21 @@ def explore(monkeypatch, configs, connector, *events, simulation=None):
     """The run must meet these events, beside the usual ones."""
     seen, copy = Counter(), CachedRuns.copy
     monkeypatch.setattr(CachedRuns, "copy", lambda *args: seen.update(["cached runs"]) or copy(*args))
-    run_state_machine_as_test(
-        seed(0)(lambda: Machine(configs, connector, seen, simulation)),
-        settings=settings(
-            max_examples=EXAMPLES,
-            stateful_step_count=20,
-            deadline=None,
-            database=None,
-            # Shrinking can take minutes. The unshrunk example is printed, and is short.
-            phases=[Phase.generate],
-            suppress_health_check=list(HealthCheck),
-        ),
+    options = settings(
+        max_examples=EXAMPLES,
+        stateful_step_count=20,
+        deadline=None,
+        database=None,
+        # Shrinking can take minutes. The unshrunk example is printed, and is short.
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
     )
-    assert all(seen[event] for event in ("hits", "misses", "preempted", *events)), seen
+    missing = ["hits", "misses", "preempted", "probed_tokens", *events]
+    # Hypothesis also draws on the constants of whatever has been imported, so one seed can miss an event.
+    for number in range(5):
+        machine = seed(number)(lambda: Machine(configs, connector, seen, simulation))
+        run_state_machine_as_test(machine, settings=options)
+        if not (missing := [event for event in missing if not seen[event]]):
+            break
+    assert not missing, seen
     assert seen["probed_tokens"] > 0 == seen["failed_probes"]
