@@ -22,6 +22,11 @@ def copy_blocks(sources: torch.Tensor, targets: torch.Tensor, sizes: torch.Tenso
 
 def _get_worker(original: Callable[..., Any], self: Any, kv_caches: object) -> Any:
     """The original refuses every platform but a GPU's."""
+    # vLLM's CPU worker has put a placeholder here, which cannot be asked whether its work is done.
+    event: Any = torch.Event
+    if not hasattr(event, "query"):
+        event.query = lambda self: True
+        event.elapsed_time = lambda self, end: 0.0
     with (
         # Before vLLM 0.32, a worker takes its part of the RAM tier by the number of its GPU.
         mock.patch("torch.accelerator.current_device_index", torch.distributed.get_rank),
@@ -37,10 +42,5 @@ def install() -> None:
         import_module(_SPEC).CPUOffloadingSpec, "create_worker"
     ):
         return
-    # vLLM's CPU worker has put a placeholder here, which cannot be asked whether its work is done.
-    event: Any = torch.Event
-    if not hasattr(event, "query"):
-        event.query = lambda self: True
-        event.elapsed_time = lambda self, end: 0.0
     replace("vllm._custom_ops:swap_blocks_batch", lambda original: copy_blocks)
     wrap(f"{_SPEC}:CPUOffloadingSpec.get_worker", _get_worker)
