@@ -4,9 +4,8 @@ import itertools
 from collections import Counter
 
 import pytest
-from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import invariant, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import invariant, precondition, rule
 
 from tests.spans.helpers import Case, Doc, doc, engine, environment, scheduler_of, text
 from tests.spans.scheduler import test_state_machine as requests_alone
@@ -416,15 +415,5 @@ class Machine(requests_alone.Machine):
 def test_among_calls_every_read_is_right_everything_ends_and_nothing_leaks(configs, connector, monkeypatch):
     monkeypatch.setattr(loader, "MAX_STALLED_STEPS", 3)
     seen = Counter()
-    run_state_machine_as_test(
-        seed(0)(lambda: Machine(configs, connector, seen)),
-        settings=settings(
-            max_examples=requests_alone.EXAMPLES // 2,
-            stateful_step_count=30,
-            deadline=None,
-            database=None,
-            phases=[Phase.generate],
-            suppress_health_check=list(HealthCheck),
-        ),
-    )
-    assert all(seen[event] for event in ("hits", "evictions", "pins", "refused", "in_use")), seen
+    events, examples = ("hits", "evictions", "pins", "refused", "in_use"), requests_alone.EXAMPLES // 2
+    requests_alone.run_until_seen(lambda: Machine(configs, connector, seen), seen, events, examples, 30)

@@ -228,21 +228,24 @@ def explore(monkeypatch, configs, connector, *events, simulation=None):
     """The run must meet these events, beside the usual ones."""
     seen, copy = Counter(), CachedRuns.copy
     monkeypatch.setattr(CachedRuns, "copy", lambda *args: seen.update(["cached runs"]) or copy(*args))
+    events = ("hits", "misses", "preempted", "probed_tokens", *events)
+    run_until_seen(lambda: Machine(configs, connector, seen, simulation), seen, events, EXAMPLES, 20)
+    assert seen["failed_probes"] == 0
+
+
+def run_until_seen(machine, seen, events, examples, steps):
+    """Hypothesis also draws on the constants of whatever has been imported, so one seed can miss an event."""
     options = settings(
-        max_examples=EXAMPLES,
-        stateful_step_count=20,
+        max_examples=examples,
+        stateful_step_count=steps,
         deadline=None,
         database=None,
         # Shrinking can take minutes. The unshrunk example is printed, and is short.
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
-    missing = ["hits", "misses", "preempted", "probed_tokens", *events]
-    # Hypothesis also draws on the constants of whatever has been imported, so one seed can miss an event.
     for number in range(5):
-        machine = seed(number)(lambda: Machine(configs, connector, seen, simulation))
-        run_state_machine_as_test(machine, settings=options)
-        if not (missing := [event for event in missing if not seen[event]]):
-            break
-    assert not missing, seen
-    assert seen["probed_tokens"] > 0 == seen["failed_probes"]
+        run_state_machine_as_test(seed(number)(machine), settings=options)
+        if all(seen[event] for event in events):
+            return
+    pytest.fail(f"not all of {events} were met: {seen}")

@@ -97,14 +97,15 @@ def build_meta(
     original: Original, self: Scheduler, connector: object, scheduler_output: SchedulerOutput
 ) -> Any:
     cache = span_cache_of(self)
-    if not (cache and cache.states):
+    if not (cache and (cache.states or cache.preempted_ids)):
         return original(self, connector, scheduler_output)
     if cache.planner.offloading and cache.planner.offloading.loads:
         # Later releases then watch for a load's end between steps too.
         vars(scheduler_output)["has_pending_kv_transfers"] = True
     hidden = {request_id for request_id, state in cache.states.items() if state.plan.is_approximate}
     view = without(scheduler_output, hidden)
-    view.preempted_req_ids = (view.preempted_req_ids or set()) - hidden
+    view.preempted_req_ids = (view.preempted_req_ids or set()) - cache.preempted_ids
+    cache.preempted_ids.clear()
     pending = cache.planner.pending
     for request_id in pending.proposals.keys() & view.num_scheduled_tokens.keys():
         # A connector saves up to the computed plus the scheduled tokens. With 208 loaded, 24 in holes and 4

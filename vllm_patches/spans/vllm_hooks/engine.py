@@ -46,6 +46,8 @@ class SpanCache:
         self.index: Index | None = None
         self.weights: WeightWatch | None = None
         self.has_connector = False
+        # Requests with spliced KV that were preempted since the connector was last shown a step.
+        self.preempted_ids: set[str] = set()
         self.lost_wrapper = ""
         self.lost_in_workers: Callable[[], str] = str
         self._workers_checked_at = 0.0

@@ -117,6 +117,8 @@ def preempt(original: Original, self: Scheduler, request: Request, *args: Any, *
     if (cache := span_cache_of(self)) and (state := state_of(self, request)):
         if cache.inventory:
             cache.inventory.leaves_blocks(state)
+        if cache.has_connector and state.plan.is_approximate:
+            cache.preempted_ids.add(request.request_id)
         cache.planner.preempt(state)
     return original(self, request, *args, **kwargs)
 
