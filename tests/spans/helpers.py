@@ -44,10 +44,17 @@ def environment(**variables):
         vllm_patches.apply_all()
 
 
+def _keeping_deepseeks_model_type():
+    """To load Kimi K2, vLLM renames this class's model type. Models built later would be saved under it."""
+    from transformers import DeepseekV3Config
+
+    return mock.patch.object(DeepseekV3Config, "model_type", DeepseekV3Config.model_type)
+
+
 @contextlib.contextmanager
 def engine(model, env=None, **options):
     options = DEFAULTS | (gpu.engine_options(options) if gpu.enabled else options)
-    with environment(**(env or {})):
+    with environment(**(env or {})), _keeping_deepseeks_model_type():
         from vllm import LLM
 
         has_tokenizer = not os.path.isdir(model) or os.path.exists(f"{model}/tokenizer.json")
