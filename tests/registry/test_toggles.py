@@ -47,6 +47,18 @@ def test_apply_all_reads_the_toggles_afresh(registry, monkeypatch):
     assert results == [2, 3, 3, 2]
 
 
+@pytest.mark.parametrize(("limit", "toggle", "warns"), [("5", "", True), ("0", "", False), ("5", "0", False)])
+def test_a_setting_of_a_patch_that_was_left_off_draws_one_warning(
+    registry, monkeypatch, log, limit, toggle, warns
+):
+    monkeypatch.setenv(LIMIT.name, limit)
+    monkeypatch.setenv("VLLM_PATCHES_TOY", toggle)
+    arm(registry, toy(settings=[LIMIT], default=False))
+    registry.apply_all()
+    line = f"WARNING toy: ignoring {LIMIT.name}, since it is off by default; set VLLM_PATCHES_TOY=1 to use it"
+    assert log == [line] * warns
+
+
 def test_a_setting_can_turn_a_patch_on_and_a_new_value_takes_effect(registry, monkeypatch):
     arm(registry, limit_patch())
     assert LIMIT.name in reason(registry)

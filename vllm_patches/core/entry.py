@@ -19,12 +19,14 @@ class Configuration:
     asked_for: the user turned it on, as opposed to leaving it at its default.
     values: the text of its settings, to notice when one changes.
     problem: why its settings could not be read.
+    ignored: settings that are given although it is off by default, and so have no effect.
     """
 
     why_off: str = ""
     asked_for: bool = False
     values: tuple[str, ...] = ()
     problem: str = ""
+    ignored: tuple[str, ...] = ()
 
 
 @dataclass
@@ -74,6 +76,9 @@ class Entry:
 
     def stand_down_unless(self, configuration: Configuration) -> None:
         """Keep the application only if it works and its settings are the same. A broken one is tried anew."""
+        if configuration.ignored and configuration.ignored != self.configuration.ignored:
+            names = ", ".join(configuration.ignored)
+            logger.warning("%s: ignoring %s, since it is %s", self.name, names, configuration.why_off)
         if (
             configuration.why_off
             or configuration.problem != self.configuration.problem
@@ -133,12 +138,11 @@ def _configuration_of(patch: Patch, toggle: bool | None) -> Configuration:
         return Configuration(asked_for=toggle, values=values)
     if any(setting.read() for setting in patch.implied_by):
         return Configuration(asked_for=True, values=values)
+    if not patch.default:
+        ignored = tuple(setting.name for setting in patch.settings if setting.text() and setting.read())
+        return Configuration(f"off by default; set {patch.toggle}=1 to use it", ignored=ignored)
     if not callable(patch.default):
-        return (
-            Configuration(values=values)
-            if patch.default
-            else Configuration(f"off by default; set {patch.toggle}=1 to use it")
-        )
+        return Configuration(values=values)
     if patch.default():
         return Configuration(asked_for=True, values=values)
     switch = patch.settings[0].name if patch.settings else f"{patch.toggle}=1"
