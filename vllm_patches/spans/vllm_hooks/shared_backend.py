@@ -53,7 +53,8 @@ def problems_in_config(config: Any) -> Iterator[str]:
         or getattr(model.hf_text_config, "attention_chunk_size", None)
         or getattr(model, "rswa_window", None),
         "the model attends to images in both directions": model.is_mm_prefix_lm,
-        "an attention backend has been chosen": is_chosen or getattr(attention, "backend_per_kind", None),
+        "an attention backend has been chosen; leave out --attention-backend and its like": is_chosen
+        or getattr(attention, "backend_per_kind", None),
         "the drafter of speculative decoding has KV of its own": speculative
         and speculative.method not in _DRAFTING_FROM_TOKENS,
         "VLLM_BATCH_INVARIANT is set": envs.VLLM_BATCH_INVARIANT,
