@@ -17,6 +17,7 @@ from tests.spans.scheduler.test_lora import train
 from tests.spans.vllm_hooks.test_connectors import connected
 from vllm_patches.core.settings import SettingError
 from vllm_patches.spans import settings
+from vllm_patches.spans.planning.costs import MIN_SPLICED_TOKENS
 from vllm_patches.spans.scheduler import audit
 from vllm_patches.spans.vllm_hooks import metrics
 
@@ -24,6 +25,8 @@ ROOT = Path(__file__).parents[3]
 ON = {"VLLM_V1_SPANS_AUDIT": "1"}
 CASES = [Case.of(text(n, 23), doc(n, 100), doc(2, 77), text(5, 9)) for n in range(6)]
 CASE, PLAIN = CASES[0], Case(text(9, 30), [])
+# With a longer gap, too little of its first document is left to splice.
+LONGEST_GAP = 100 - MIN_SPLICED_TOKENS
 
 
 def exported():
@@ -108,8 +111,9 @@ class TestOneEngine:
     @pytest.mark.parametrize("options", [{"allowed_token_ids": [7, 8]}, {"repetition_penalty": 2.0}], ids=str)
     def test_an_adjusted_answer_is_judged_by_the_models_own_choice(self, llm, reference, options):
         outcomes = set()
-        for gap in (0, 99):
-            spliced, exact, _ = expected(reference, CASE, CASE.run(llm, gap, **options), gap)
+        # A span right behind the anchor is spliced where its source was computed, so it is exact.
+        for case in (CASE, Case.of([1], doc(repr(options), 100), text(5, 9))):
+            spliced, exact, _ = expected(reference, case, case.run(llm, 0, **options), 0)
             found = idle(llm)
             assert found["requests:adjusted"] == 1
             assert found["same:adjusted"] == spliced.argmax(-1).equal(exact.argmax(-1))
@@ -299,7 +303,7 @@ def test_structured_output_is_compared_among_the_tokens_that_its_grammar_allows(
     reference, outcomes = Reference(tiny("llama", chat=True), []), set()
     grammars = [{"choice": ["yes", "no"]}, {"regex": "[a-z ]+"}]
     with engine(tiny("llama", chat=True), ON) as llm:
-        for gap, grammar in ((gap, grammar) for gap in (0, 99) for grammar in grammars):
+        for gap, grammar in ((gap, grammar) for gap in (0, LONGEST_GAP) for grammar in grammars):
             options = {"structured_outputs": StructuredOutputsParams(**grammar), "ignore_eos": False}
             answer = CASE.run(llm, gap, max_tokens=8, logprobs=20, **options).outputs[0]
             found, same, total = idle(llm), True, 0.0
