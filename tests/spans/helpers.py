@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import os
 import random
 from dataclasses import dataclass
@@ -44,6 +45,21 @@ def environment(**variables):
         vllm_patches.apply_all()
 
 
+_ENGINE_NUMBERS = itertools.count()
+
+
+@contextlib.contextmanager
+def _with_the_old_heap_frozen():
+    """vLLM thaws the heap and collects it several times for each engine, which takes longer than the test."""
+    if next(_ENGINE_NUMBERS) % 10 == 0:
+        # Earlier engines that were still in use when they were frozen.
+        gc.unfreeze()
+    gc.collect()
+    gc.freeze()
+    with mock.patch.multiple(gc, freeze=lambda: None, unfreeze=lambda: None):
+        yield
+
+
 def _keeping_deepseeks_model_type():
     """To load Kimi K2, vLLM renames this class's model type. Models built later would be saved under it."""
     from transformers import DeepseekV3Config
@@ -54,13 +70,11 @@ def _keeping_deepseeks_model_type():
 @contextlib.contextmanager
 def engine(model, env=None, **options):
     options = DEFAULTS | (gpu.engine_options(options) if gpu.enabled else options)
-    with environment(**(env or {})), _keeping_deepseeks_model_type():
+    with environment(**(env or {})), _keeping_deepseeks_model_type(), _with_the_old_heap_frozen():
         from vllm import LLM
 
         has_tokenizer = not os.path.isdir(model) or os.path.exists(f"{model}/tokenizer.json")
-        # vLLM collects garbage many times as it starts, and inspects each architecture in a new Python.
-        gc.collect()
-        gc.freeze()
+        # vLLM would inspect each architecture in a new Python.
         with mock.patch(
             "vllm.model_executor.models.registry._run_in_subprocess", lambda function: function()
         ):
@@ -71,7 +85,6 @@ def engine(model, env=None, **options):
             yield llm
         finally:
             llm.llm_engine.engine_core.shutdown()
-            gc.unfreeze()
 
 
 def scheduler_of(llm):

@@ -6,6 +6,7 @@ import os
 import signal
 import traceback
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -33,8 +34,8 @@ def run_rank(model, env, options, log, together, pipe):
     os.setsid()
     handler = logging.FileHandler(log)
     logging.getLogger("vllm_patches").addHandler(handler)
-    # vLLM spawns the engine if an earlier test has probed for CUDA. It then logs to stderr.
-    os.dup2(handler.stream.fileno(), 2)
+    # vLLM would spawn the engine if an earlier test has probed for CUDA, and it would lose what tests patch.
+    mock.patch("vllm.utils.system_utils.cuda_is_in_bad_fork", lambda: False).start()
     try:
         with engine(model, env={name: str(value) for name, value in env.items()}, **options) as llm:
             FIRST.run(llm, GAP)
