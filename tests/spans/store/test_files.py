@@ -23,6 +23,7 @@ from tests.spans.offloading import empty_the_pool, on_disk, run_counting, settle
 from tests.spans.reference import Reference
 from tests.spans.server import serve
 from vllm_patches.spans.store import offloading
+from vllm_patches.spans.vllm_hooks import tiers
 
 FIRST = Case.of(text(0, 5), doc(1, 100), doc(2, 79), text(5, 12))
 MOVED = Case.of(text(1, 9), doc(2, 79), doc(1, 100), text(6, 12))
@@ -93,6 +94,19 @@ class TestOneEngine:
             settle(llm)
         assert found == {"misses": 1}
         assert reference.error(output, new.spans, 4) < 1e-3
+
+    @pytest.mark.parametrize("is_busy", [False, True])
+    def test_an_engine_pauses_for_the_disks_threads_only_if_it_has_nothing_to_compute(self, stored, is_busy):
+        llm, _ = stored
+        cases = {"waits": MOVED} | ({"plain": Case(text(3, 10), [])} if is_busy else {})
+        for name, case in cases.items():
+            params = case.params(4, marked=bool(case.spans))
+            llm.llm_engine.add_request(name, {"prompt_token_ids": case.tokens}, params)
+        with mock.patch.object(tiers, "time") as clock:
+            llm.llm_engine.step()
+        while llm.llm_engine.has_unfinished_requests():
+            llm.llm_engine.step()
+        assert clock.sleep.called != is_busy
 
     def test_a_disk_that_hangs_holds_up_no_other_request_and_its_own_only_for_a_time(self, stored, reference):
         llm, _ = stored

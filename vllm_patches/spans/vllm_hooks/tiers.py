@@ -7,6 +7,7 @@ connector knows, whose block hashes are a span's stored keys. It has no text, an
 import copy
 import functools
 import itertools
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ Original = Callable[..., Any]
 _ID_PREFIX = "\0span-carrier-"
 # By the values of vLLM's `CacheHitSource`, the nearest first.
 _TIERS = {"host": Tier.RAM, "disk": Tier.DISK}
+_IDLE_PAUSE_SECONDS = 0.001
 
 
 class TiersAdapter:
@@ -36,6 +38,7 @@ class TiersAdapter:
         # By a span's last key: its keys, and its hashes in the pool.
         self.saves: dict[bytes, tuple[Sequence[bytes], Sequence[bytes]]] = {}
         self.loads: dict[str, _Query] = {}
+        self.has_unanswered_query = False
         self._finished_ids: set[str] = set()
         self._jobs_to_wait_for: set[int] = set()
         # On the objects. Within a MultiConnector, the other connectors then never hear of a carrier.
@@ -97,6 +100,7 @@ class TiersAdapter:
         from vllm.v1.core.sched.output import NewRequestData
 
         self.on_step_end()
+        self._pause_if_only_waiting(output)
         if not (self.saves or self.loads or self._finished_ids):
             return original(output)
         carriers = list(self._carriers_of_saves())
@@ -119,6 +123,12 @@ class TiersAdapter:
         meta.jobs_to_flush = {*(meta.jobs_to_flush or ()), *self._jobs_to_wait_for}
         self._jobs_to_wait_for = set()
         return meta
+
+    def _pause_if_only_waiting(self, output: interfaces.SchedulerOutput) -> None:
+        """An in-process engine steps without a break, which starves the tiers' threads of the GIL."""
+        if self.has_unanswered_query and not output.num_scheduled_tokens:
+            time.sleep(_IDLE_PAUSE_SECONDS)
+        self.has_unanswered_query = False
 
     def _carriers_of_saves(self) -> Iterator[tuple[interfaces.Request, Blocks]]:
         saves, self.saves = self.saves, {}
@@ -170,6 +180,7 @@ class _Query:
             self._carrier, first * tiers.block_size
         )
         if num_tokens is None:
+            tiers.has_unanswered_query = True
             return None
         end = min(first + num_tokens // tiers.block_size, self._num_blocks)
         self._num_matched_tokens = (end - first) * tiers.block_size
