@@ -117,11 +117,12 @@ def get_num_sampled_and_rejected(
     cu_num_logits: Array,
     idx_mapping: Array,
     prefill_len: Array,
+    is_single_token: bool = False,
 ) -> None:
     """Both are 0 for a row that ends before its prompt does."""
     (num_rows,) = grid
     samples = seq_lens[:num_rows] >= prefill_len[requests_of(idx_mapping, num_rows)]
-    num_sampled[:num_rows] *= samples
+    num_sampled[:num_rows] = samples * (1 if is_single_token else num_sampled[:num_rows])
     num_rejected[:num_rows] = (lengths_of(cu_num_logits, num_rows) - num_sampled[:num_rows]) * samples
 
 

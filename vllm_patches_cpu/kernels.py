@@ -76,7 +76,7 @@ class Ranks:
 @functools.cache
 def install() -> None:
     interpreter.install()
-    offloading.install()
+    offloading.install_copies()
     wrap("vllm.v1.worker.gpu.sample.gumbel:gumbel_sample", gumbel_sample)
     wrap("vllm.v1.worker.gpu.sample.logprob:compute_token_logprobs", token_logprobs)
     replace("vllm.v1.worker.gpu.sample.logprob:_ranks_kernel", lambda kernel: Ranks())

@@ -3,19 +3,20 @@
 import ctypes
 from collections.abc import Callable
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 from unittest import mock
 
 import torch
-from vllm import _custom_ops
+import wrapt
 
 from vllm_patches_cpu.changes import replace, wrap
 
-_SPEC = "vllm.v1.kv_offload.cpu.spec"
+_SPEC, _RUNTIMES = "vllm.v1.kv_offload.cpu.spec", "vllm.v1.kv_offload.cpu.platforms"
 
 
-def copy_blocks(sources: torch.Tensor, targets: torch.Tensor, sizes: torch.Tensor, **_: object) -> None:
-    """The first two hold addresses. Unlike a GPU's, this copy has ended when the call returns."""
+def copy_blocks(sources: Any, targets: Any, sizes: Any, **_: object) -> None:
+    """The first two arrays hold addresses. Unlike a GPU's, this copy has ended when the call returns."""
     for source, target, size in zip(sources.tolist(), targets.tolist(), sizes.tolist(), strict=True):
         ctypes.memmove(target, source, size)
 
@@ -37,10 +38,21 @@ def _get_worker(original: Callable[..., Any], self: Any, kv_caches: object) -> A
     return original(self, kv_caches)
 
 
-def install() -> None:
-    if not hasattr(_custom_ops, "swap_blocks_batch") or not hasattr(
-        import_module(_SPEC).CPUOffloadingSpec, "create_worker"
-    ):
+def _register_runtime(factory: Any) -> None:
+    from vllm.platforms import PlatformEnum
+
+    factory.DeviceRuntimeFactory.register(PlatformEnum.CPU, f"{__package__}.copy_runtime", "MemoryRuntime")
+
+
+def install_runtime() -> None:
+    """From vLLM 0.36 on. The scheduler's process asks for it too, and may have no worker."""
+    wrapt.register_post_import_hook(_register_runtime, f"{_RUNTIMES}.factory")
+
+
+def install_copies() -> None:
+    """Before vLLM 0.36, in a worker."""
+    if find_spec(_RUNTIMES) or not hasattr(import_module(_SPEC).CPUOffloadingSpec, "create_worker"):
         return
-    replace("vllm._custom_ops:swap_blocks_batch", lambda original: copy_blocks)
-    wrap(f"{_SPEC}:CPUOffloadingSpec.get_worker", _get_worker)
+    if hasattr(import_module("vllm._custom_ops"), "swap_blocks_batch"):
+        replace("vllm._custom_ops:swap_blocks_batch", lambda original: copy_blocks)
+        wrap(f"{_SPEC}:CPUOffloadingSpec.get_worker", _get_worker)

@@ -11,6 +11,7 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import Platform
 from vllm.utils import cpu_resource_utils
 
+from vllm_patches_cpu import offloading
 from vllm_patches_cpu.changes import wrap
 
 _POOL_BYTES = 2 << 30
@@ -118,3 +119,4 @@ def _share_memory_nodes(original: Callable[..., list[int]], *args: Any, **kwargs
 
 
 wrap("vllm.utils.cpu_resource_utils:get_visible_memory_node", _share_memory_nodes)
+offloading.install_runtime()

@@ -41,10 +41,14 @@ class StandIn:
 
 
 def where_it_fits(function: Callable[..., None], kernel: Any) -> Any:
-    """The kernel itself in a release that gives it other parameters. Case and "_ptr" are ignored."""
-    _, *ours = inspect.signature(function).parameters
+    """The kernel itself in a release that gives it other parameters. Case and "_ptr" are ignored.
+
+    The function's parameters with defaults are those that older releases lack.
+    """
+    _, *ours = inspect.signature(function).parameters.values()
     theirs = [name.lower().removesuffix("_ptr") for name in inspect.signature(kernel.fn).parameters]
-    return StandIn(function, kernel) if ours == theirs else kernel
+    names = [one.name for one in ours if one.default is one.empty or one.name in theirs]
+    return StandIn(function, kernel) if names == theirs else kernel
 
 
 def table_at(address: int, rows: int, stride: int) -> Array:

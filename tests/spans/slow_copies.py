@@ -1,6 +1,7 @@
 """Makes the CPU platform's offloading copies end late, as a GPU's may. Otherwise races hide."""
 
 import contextlib
+from importlib.util import find_spec
 from unittest import mock
 
 
@@ -29,14 +30,53 @@ class _LateEvent:
         self._copy, self._earlier = None, []
 
 
-@contextlib.contextmanager
 def slow_copies(delay):
     """For an engine in this process."""
+    has_runtimes = find_spec("vllm.v1.kv_offload.cpu.platforms")
+    return (_slow_streams if has_runtimes else _slow_handlers)(Copies(delay))
+
+
+@contextlib.contextmanager
+def _slow_streams(copies):
+    from vllm_patches_cpu.copy_runtime import MemoryStream
+
+    copy_now, ended = MemoryStream.submit, _LateEvent(copies, None, [])
+
+    def event_of(stream):
+        return vars(stream).get("event", ended)
+
+    def wait_for(stream, previous):
+        stream.earlier = [event_of(previous)]
+
+    def submit(stream, batch, num_ops):
+        copies.num_loads += not stream.device_to_cpu
+        if copies.fails and not stream.device_to_cpu:
+            raise RuntimeError("the copy failed")
+        earlier = vars(stream).pop("earlier", [])
+        stream.event = _LateEvent(copies, lambda: copy_now(stream, batch, num_ops), earlier)
+
+    def synchronize(stream):
+        event_of(stream).synchronize()
+
+    with mock.patch.multiple(
+        MemoryStream,
+        submit=submit,
+        wait_for=wait_for,
+        done=lambda stream: event_of(stream).query(),
+        synchronize=synchronize,
+        make_compute_wait=synchronize,
+    ):
+        yield copies
+
+
+@contextlib.contextmanager
+def _slow_handlers(copies):
+    """Before vLLM 0.36."""
     from vllm.v1.kv_offload.cpu.gpu_worker import SingleDirectionOffloadingHandler as Handler
 
     from vllm_patches_cpu.offloading import copy_blocks
 
-    copies, original = Copies(delay), Handler.transfer_async
+    original = Handler.transfer_async
 
     def transfer_async(handler, job_id, *args, **kwargs):
         put_off = []

@@ -64,6 +64,7 @@ class FallbackReason(Enum):
     PROMPT_EMBEDS = "The prompt is given as embeddings."
     STREAMING_INPUT = "The prompt arrives in pieces."
     KV_TRANSFER = "The request has `kv_transfer_params`, as in disaggregated prefill."
+    KV_HINTS = "The request has `kv_hints`, which only a KV connector that is shown the request can follow."
     GAP_POLICY = "The gap policy raised an error, or did not return a list of intervals."
     PART_NOT_FOUND = "The chat template or truncation left out everything that was marked."
     BAD_MARKERS = "Malformed markers came through a front end that patches do not reach."

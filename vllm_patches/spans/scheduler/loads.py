@@ -33,8 +33,9 @@ def num_publishable_tokens(state: RequestState, num_tokens: int) -> int:
 def failed(state: RequestState, planner: Planner) -> None:
     """A block that the running request has already read turns out not to have been loaded.
 
-    vLLM has taken its count back to that block. The holes were filled in the failed step, whose results are
-    thrown away, so everything from the first hole on is computed anew.
+    vLLM is about to preempt the request or, before release 0.36, has taken its count back to that block. The
+    holes were filled in the failed step, whose results are thrown away, so everything from the first hole on
+    is computed anew.
     """
     request, plan = state.request, state.plan
     if plan.holes:

@@ -104,6 +104,7 @@ class RequestAdapter:
             or getattr(params, "prompt_logprob_token_ids", None) is not None,
             FallbackReason.SKIP_READING_PREFIX_CACHE: params.skip_reading_prefix_cache,
             FallbackReason.KV_TRANSFER: request.kv_transfer_params,
+            FallbackReason.KV_HINTS: getattr(request, "kv_hints", None) is not None,
             FallbackReason.STREAMING_INPUT: request.resumable,
         }
         return next((reason for reason, holds in reasons.items() if holds), None)

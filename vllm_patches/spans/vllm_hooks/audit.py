@@ -240,9 +240,10 @@ class Auditor:
         )
 
     def _wait_for_writes(self) -> None:
-        """Steps run in order, but a KV connector can load into a block while an earlier step writes to it."""
+        """Steps run in order, but some KV connectors load into a block while an earlier step writes to it."""
         is_writing = any(chunk and chunk.attempt is self.queue.attempt for *_, chunk in self._steps.values())
-        if is_writing and self._scheduler.connector is not None:
+        connector = self._scheduler.connector
+        if is_writing and connector is not None and getattr(connector, "has_unordered_loads", True):
             self._executor.collective_rpc("synchronize_device")
 
     def _drop_all(self) -> None:

@@ -3,8 +3,9 @@
 A connector may key KV on a prompt's tokens alone, so it must never hear of a request that has spliced KV.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from vllm_patches.core.log import logger
@@ -133,25 +134,44 @@ def find_failed_loads(
     self: Scheduler,
     requests: Iterable[Request],
     invalid_block_ids: set[int],
-    num_scheduled_tokens: dict[str, int],
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """vLLM looks for failed blocks below a request's computed tokens less those of the step.
+    """vLLM looks for failed blocks below a request's computed tokens, less those of the steps under way.
 
-    With 208 loaded and 28 scheduled it would look below 212 - 28 = 184, and miss the end of the load.
+    Those include our holes. With 208 loaded and 28 scheduled it would look below 212 - 28 = 184, and miss the
+    end of the load. So for this call, only the tokens past the load count as under way.
     """
     cache = span_cache_of(self)
     if cache is None:
-        return original(self, requests, invalid_block_ids, num_scheduled_tokens, *args, **kwargs)
+        return original(self, requests, invalid_block_ids, *args, **kwargs)
     running = {key: state for key, state in cache.states.items() if state.phase in RUNNING_PHASES}
-    scheduled = dict(num_scheduled_tokens)
-    for key, state in running.items():
-        if state.plan.holes:
-            scheduled[key] = min(
-                scheduled.get(key, 0), state.request.num_computed_tokens - state.plan.load_end
-            )
-    result = original(self, requests, invalid_block_ids, scheduled, *args, **kwargs)
+    past_the_load = {
+        key: state.request.num_computed_tokens - state.plan.load_end
+        for key, state in running.items()
+        if state.plan.holes
+    }
+    if args and isinstance(scheduled := args[0], dict):
+        # Before vLLM 0.36 the step's tokens are an argument.
+        capped = {key: min(scheduled.get(key, 0), most) for key, most in past_the_load.items()}
+        result = original(self, requests, invalid_block_ids, scheduled | capped, *args[1:], **kwargs)
+    else:
+        with _tokens_in_flight_capped(self, past_the_load):
+            result = original(self, requests, invalid_block_ids, *args, **kwargs)
     for key in result[0] & running.keys():
         loads.failed(running[key], cache.planner)
     return result
+
+
+@contextlib.contextmanager
+def _tokens_in_flight_capped(scheduler: Scheduler, limits: Mapping[str, int]) -> Iterator[None]:
+    requests: list[Any] = [scheduler.requests[key] for key in limits]
+    counts = [request.num_in_flight_tokens for request in requests]
+    for request, count in zip(requests, counts, strict=True):
+        most = limits[request.request_id] + request.num_stale_output_tokens
+        request.num_in_flight_tokens = min(count, most)
+    try:
+        yield
+    finally:
+        for request, count in zip(requests, counts, strict=True):
+            request.num_in_flight_tokens = count

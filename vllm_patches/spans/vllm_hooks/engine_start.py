@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
+from vllm_patches.core.install import layers_of
 from vllm_patches.core.log import logger
 from vllm_patches.core.notes import note
 from vllm_patches.core.registry import registry
@@ -162,10 +163,18 @@ def _find_obstacle(cache: SpanCache) -> Obstacle | None:
         cache.scheduler
     ):
         return Obstacle(FallbackReason.INCOMPATIBLE_VLLM, f"this vLLM has no {', '.join(missing)}")
+    if missing := _targets_without_a_wrapper():
+        return Obstacle(FallbackReason.INCOMPATIBLE_VLLM, f"this vLLM has no {', '.join(missing)}")
     in_scheduler = list(support.in_scheduler(cache.scheduler))
     # Recurrent layers also turn other things off, so they are named first.
     recurrent = [one for one in in_scheduler if one.reason is FallbackReason.MAMBA]
     return next(chain(recurrent, support.in_config(cache.scheduler.vllm_config), in_scheduler), None)
+
+
+def _targets_without_a_wrapper() -> list[str]:
+    """A build from source may lack any target that only some releases have, but not all of one's names."""
+    installed = {layer.target.wrap for layer in layers_of(effect.PATCH_NAME)}
+    return [target.attribute for target in targets.ENGINE if target.wrap not in installed]
 
 
 def _run_self_check(engine: Any) -> list[Any]:

@@ -207,7 +207,6 @@ class Scheduler(Protocol):
     connector: Any
     ec_connector: object
     encoder_cache_manager: EncoderCacheManager
-    _try_schedule_encoder_inputs: Callable[..., tuple[Any, ...]]
     connector_prefix_cache_stats: PrefixCacheStats | None
     block_size: int
     max_model_len: int
@@ -229,6 +228,9 @@ class Scheduler(Protocol):
     def has_unfinished_requests(self) -> bool: ...
     def reset_prefix_cache(self) -> bool: ...
     def set_pause_state(self, pause_state: Enum, /) -> None: ...
+    def _try_schedule_encoder_inputs(
+        self, request: Request, num_computed_tokens: int, num_new_tokens: int, *args: Any, **kwargs: Any
+    ) -> tuple[Any, ...]: ...
 
 
 class OffloadingConnector(Protocol):
@@ -246,7 +248,27 @@ class OffloadingConfig(Protocol):
 class OffloadingScheduler(Protocol):
     config: OffloadingConfig
     manager: object
-    _current_batch_allocated_block_ids: set[int]
+
+
+class LockingOffloadingScheduler(Protocol):
+    """In the releases that hold the tiers' lock through a step."""
+
+    def _release_step(self) -> None: ...
+
+
+class RamTier(Protocol):
+    _policy: Any
+
+    def _invalidate(self, keys: Iterable[bytes]) -> None: ...
+
+
+class OlderRamTier(Protocol):
+    """Before vLLM 0.36."""
+
+    _policy: Any
+    _num_evictable_cache_chunks: int
+
+    def _free_chunk(self, chunk: object) -> None: ...
 
 
 @describes("vllm.v1.core.sched.output:NewRequestData")
@@ -415,7 +437,7 @@ class ModelRunner(Protocol):
 
     def get_model(self) -> "torch.nn.Module": ...
     def get_draft_model(self) -> "torch.nn.Module | None": ...
-    def _remove_request(self, request_id: str, /) -> bool: ...
+    def _remove_request(self, req_id: str, /) -> bool: ...
 
 
 @describes("vllm.v1.worker.gpu_worker:Worker")

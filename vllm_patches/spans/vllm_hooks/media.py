@@ -41,7 +41,7 @@ def rules_out_splicing(request: Request, scheduler: Scheduler) -> bool:
 def attach(cache: "SpanCache") -> None:
     """On the object, so that nothing that happens to the class can remove it."""
     scheduler = cache.scheduler
-    scheduler._try_schedule_encoder_inputs = functools.partial(
+    vars(scheduler)["_try_schedule_encoder_inputs"] = functools.partial(
         _schedule_encoder_inputs, scheduler._try_schedule_encoder_inputs, cache
     )
 

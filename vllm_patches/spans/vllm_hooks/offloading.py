@@ -37,10 +37,14 @@ def _obstacle(scheduler: interfaces.Scheduler, connector: Any) -> str:
             "can, which --kv-offloading-size turns on"
         )
     side = connector.connector_scheduler
-    if missing := interfaces.missing_attributes(
-        (interfaces.OffloadingConnector, connector), (interfaces.OffloadingConfig, side.config)
-    ):
+    needs = [(interfaces.OffloadingConnector, connector), (interfaces.OffloadingConfig, side.config)]
+    if hasattr(side, "_release_step"):
+        needs.append((interfaces.LockingOffloadingScheduler, side))
+    if missing := interfaces.missing_attributes(*needs):
         return f"this vLLM has no {', '.join(missing)}"
+    triggers = getattr(side.config, "store_triggers", None)
+    if triggers is not None and "on_compute" not in (trigger.value for trigger in triggers):
+        return 'vLLM is told to offload only what is preempted; leave out "store_trigger"'
     if support.cache_kinds(scheduler) != {"FullAttentionManager"}:
         return "vLLM offloads only the end of a sliding window; pass --disable-hybrid-kv-cache-manager"
     if not block_sizes_of(scheduler).are_equal:

@@ -13,6 +13,9 @@ from vllm_patches.spans.vllm_hooks import interfaces
 
 Original = Callable[..., Any]
 
+# The connector's set of the blocks that a step may write to, from vLLM 0.36 on and before it.
+_WRITTEN_BLOCKS = ("_current_batch_write_candidate_block_ids", "_current_batch_allocated_block_ids")
+
 
 def offloading_connectors(connector: Any) -> Iterator[Any]:
     """The connector if it is vLLM's OffloadingConnector, or those within a MultiConnector."""
@@ -23,8 +26,13 @@ def offloading_connectors(connector: Any) -> Iterator[Any]:
 
 
 def missing_attributes(scheduler: interfaces.Scheduler) -> list[str]:
-    sides = (one.connector_scheduler for one in offloading_connectors(scheduler.connector))
-    return interfaces.missing_attributes(*((interfaces.OffloadingScheduler, side) for side in sides))
+    sides = [one.connector_scheduler for one in offloading_connectors(scheduler.connector)]
+    missing = [f"{type(one).__name__}.{_WRITTEN_BLOCKS[0]}" for one in sides if not _written_blocks_name(one)]
+    return missing + interfaces.missing_attributes(*((interfaces.OffloadingScheduler, one) for one in sides))
+
+
+def _written_blocks_name(side: interfaces.OffloadingScheduler) -> str:
+    return next((name for name in _WRITTEN_BLOCKS if hasattr(side, name)), "")
 
 
 def report_all_allocations(scheduler: interfaces.Scheduler) -> None:
@@ -40,7 +48,7 @@ def report_all_allocations(scheduler: interfaces.Scheduler) -> None:
 def _report(
     original: Original, side: interfaces.OffloadingScheduler, allocated: set[int], output: object
 ) -> Any:
-    side._current_batch_allocated_block_ids.update(allocated)
+    getattr(side, _written_blocks_name(side)).update(allocated)
     allocated.clear()
     return original(output)
 
@@ -58,6 +66,9 @@ class _OncePerStep:
 
 def finish_saves(runner: interfaces.ModelRunner, output: interfaces.SchedulerOutput) -> None:
     """In a worker, before a step's copies. It brings vLLM's own call of `handle_preemptions` forward."""
+    if hasattr(runner.kv_connector, "handle_preemptions"):
+        # From vLLM 0.36 on, that call is the first thing in a step.
+        return
     connector = getattr(runner.kv_connector, "kv_connector", None)
     if connector is None or output.kv_connector_metadata is None:
         return

@@ -106,6 +106,10 @@ def in_scheduler(scheduler: interfaces.Scheduler) -> Iterator[Obstacle]:
         yield Obstacle(
             FallbackReason.MODEL, f"its cache is not plain attention's ({', '.join(kinds - _MANAGERS)})"
         )
+    managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+    if not all(getattr(manager, "same_step_hits", True) for manager in managers):
+        # Each of our rows reads what the rows before it write in the same forward pass.
+        yield Obstacle(FallbackReason.MODEL, "some of its layers cannot read KV in the step that writes it")
     if scheduler.defer_block_free and kinds != {"FullAttentionManager"}:
         # vLLM frees blocks behind the window by counting scheduled tokens, which leave out the spliced ones.
         yield Obstacle(

@@ -138,11 +138,15 @@ ENGINE = (
     Target(_SCHEDULER, "Scheduler.get_kv_connector", wrap=f"{_start}:get_kv_connector"),
     Target(_SCHEDULER, "Scheduler.add_request", wrap=f"{_scheduler}:add_request", params=["request"]),
     Target(_SCHEDULER, "Scheduler.schedule", wrap=f"{_scheduler}:schedule"),
-    Target(
-        _SCHEDULER,
-        "Scheduler._reserve_prefill_lookahead",
-        wrap=f"{_scheduler}:size_step",
-        params=["request", "num_computed_tokens", "num_new_tokens"],
+    *(
+        Target(
+            _SCHEDULER,
+            f"Scheduler.{name}",
+            wrap=f"{_scheduler}:size_step",
+            params=["request", "num_computed_tokens", "num_new_tokens"],
+            versions=versions,
+        )
+        for name, versions in (("_reserve_prefill_lookahead", "<0.36"), ("_clip_prefill_chunk_end", ">=0.36"))
     ),
     Target(
         _SCHEDULER,
@@ -177,7 +181,7 @@ ENGINE = (
         _SCHEDULER,
         "Scheduler._update_requests_with_invalid_blocks",
         wrap=f"{_connector}:find_failed_loads",
-        params=["requests", "invalid_block_ids", "num_scheduled_tokens"],
+        params=["requests", "invalid_block_ids"],
     ),
     Target(
         _KV_CACHE_MANAGER,

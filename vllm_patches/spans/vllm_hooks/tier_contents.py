@@ -10,8 +10,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from vllm_patches.spans.store.tiers import Removal, Tier
-
-_RAM_ATTRIBUTES = ("_policy", "_free_chunk", "_num_evictable_cache_chunks")
+from vllm_patches.spans.vllm_hooks.interfaces import OlderRamTier, RamTier, missing_attributes
 
 
 def configured(manager: Any) -> list[Tier]:
@@ -59,7 +58,11 @@ def _kind(tier: Any) -> Tier:
 
 
 def _is_ram(tier: Any) -> bool:
-    return all(hasattr(tier, name) for name in _RAM_ATTRIBUTES)
+    return _is_a(RamTier, tier) or _is_a(OlderRamTier, tier)
+
+
+def _is_a(protocol: type, tier: Any) -> bool:
+    return not missing_attributes((protocol, tier))
 
 
 def _is_folder(tier: Any) -> bool:
@@ -77,12 +80,16 @@ def _holds(tier: Any, keys: Sequence[bytes]) -> bool:
 def _remove_from_ram(tier: Any, keys: Sequence[bytes]) -> tuple[int, int]:
     """Returns how many chunks were removed, and how many are left."""
     chunks = {key: chunk for key in keys if (chunk := tier._policy.get(key)) is not None}
-    unused = {key: chunk for key, chunk in chunks.items() if chunk.ref_cnt == 0}
-    for key, chunk in unused.items():
-        tier._policy.remove(key)
-        tier._free_chunk(chunk)
-        tier._num_evictable_cache_chunks -= 1
-    return len(unused), len(chunks) - len(unused)
+    if _is_a(RamTier, tier):
+        # It drops a busy chunk once that is released, and leaves one that a client's hint retains.
+        tier._invalidate(list(chunks))
+    else:
+        for key in [key for key, chunk in chunks.items() if chunk.ref_cnt == 0]:
+            tier._policy.remove(key)
+            tier._free_chunk(chunks[key])
+            tier._num_evictable_cache_chunks -= 1
+    num_left = sum(tier._policy.get(key) is not None for key in chunks)
+    return len(chunks) - num_left, num_left
 
 
 def _remove_files(tier: Any, keys: Sequence[bytes]) -> tuple[int, int]:
