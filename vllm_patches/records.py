@@ -1,14 +1,17 @@
 """Reading users' text, JSON and JSON Lines files, for `bench` and `spans add`."""
 
+import contextlib
+import io
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
 
 # Ours, then the names that retrieval data sets, RAGAS and LangChain use. The first that a record has is read.
 DOCUMENTS_KEYS = ("documents", "contexts", "ctxs", "retrieved_contexts", "reference_contexts")
 TEXT_KEYS = ("text", "page_content")
+TOO_DEEP = "its JSON is nested too deeply"
 
 
 class Unreadable(Exception):
@@ -16,14 +19,25 @@ class Unreadable(Exception):
 
 
 def read_text(path: Path) -> str:
+    with contextlib.closing(read_lines(path)) as lines:
+        return "".join(lines)
+
+
+def read_lines(path: Path, longest: int = -1) -> Generator[str, None, None]:
+    """Each line ends in "\\n", but for the last. One of more than `longest` characters comes in pieces."""
+    number = 1
     try:
-        raw = path.read_bytes()
-        return raw.decode(json.detect_encoding(raw))
+        with path.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4))) as opened:
+            while line := opened.readline(longest):
+                number += line.endswith("\n")
+                yield line
     except OSError as error:
         raise Unreadable(error.strerror) from None
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise Unreadable(f"line {line} is not UTF-8; save the file as UTF-8") from None
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            # The file is decoded in chunks, and this one begins in the line that was being read.
+            number += error.object[: error.start].count(b"\n")
+        raise Unreadable(f"line {number} is not UTF-8; save the file as UTF-8") from None
 
 
 def parse(text: str) -> list[tuple[str, Any]]:
@@ -36,18 +50,27 @@ def parse(text: str) -> list[tuple[str, Any]]:
         has_whole_first_line = error.msg == "Extra data" and lines[0][1].rstrip().endswith("}")
         if not has_whole_first_line and re.match(r'\s*(\[|\{\s*[\r\n]|\{\s*"(data|version)")', text):
             raise _invalid(error, error.lineno) from None
-        return [(f"line {number}", _decode(line, number)) for number, line in lines]
+        return [(f"line {number}", parse_line(line, number)) for number, line in lines]
+    except (RecursionError, ValueError) as error:
+        raise Unreadable(_beyond_python(error)) from None
     if isinstance(whole, list):
         return [(f"item {number}", record) for number, record in enumerate(whole, 1)]
     return [(f"line {lines[0][0]}", whole)]
 
 
-def _decode(line: str, number: int) -> Any:
+def parse_line(line: str, number: int) -> Any:
     try:
         # Files that were joined end to end keep a byte-order mark each.
-        return json.loads(line.lstrip("\ufeff"))
+        return json.loads(line.lstrip("\ufeff").removesuffix("\n"))
     except json.JSONDecodeError as error:
         raise _invalid(error, number) from None
+    except (RecursionError, ValueError) as error:
+        raise Unreadable(f"line {number}: {_beyond_python(error)}") from None
+
+
+def _beyond_python(error: RecursionError | ValueError) -> str:
+    """Why Python cannot parse some JSON that is valid."""
+    return TOO_DEEP if isinstance(error, RecursionError) else "it has a number with too many digits"
 
 
 def _invalid(error: json.JSONDecodeError, line: int) -> Unreadable:
@@ -73,4 +96,9 @@ def keys_found(record: dict[str, Any]) -> str:
 
 
 def is_text(value: object) -> bool:
-    return isinstance(value, str) and bool(value.strip()) and not re.search(r"[\ud800-\udfff]", value)
+    return isinstance(value, str) and bool(value.strip()) and is_unicode(value)
+
+
+def is_unicode(text: str) -> bool:
+    """False for half of a surrogate pair, which is also how Python keeps an argument's undecodable bytes."""
+    return text.isascii() or not re.search(r"[\ud800-\udfff]", text)

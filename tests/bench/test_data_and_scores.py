@@ -63,6 +63,10 @@ def test_json_lines_keep_their_documents_and_squad_gains_others(tmp_path):
         ('{\n"data": [\n oops', "line 3 is not valid JSON"),
         ('{"data": [{"paragraphs": [{"qas": [{}]}]}]}', r"data\[0\].paragraphs\[0\] lacks .*context"),
         ("", "no questions"),
+        ("[" * 100_000 + "]" * 100_000, "nested too deeply"),
+        (LINES + "[" * 100_000 + "0" + "]" * 100_000 + " ", "line 3: its JSON is nested too deeply"),
+        ('{"question": "?", "documents": ["a"], "answers": ' + "[" * 600 + "]" * 600 + "}", "too deeply"),
+        ("1" * 5000, "too many digits"),
     ],
     ids=lambda value: str(value)[-25:],
 )

@@ -33,6 +33,31 @@ def test_a_url_works_with_or_without_a_scheme_and_v1(doctor, form):
     assert (outcome.status, outcome.report["url"]) == (0, url)
 
 
+def test_doctor_takes_the_key_from_the_environment(doctor, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    with listen(MockVllm(api_key=KEY)) as url:
+        assert doctor(url).status == 0
+
+
+@pytest.mark.parametrize(
+    ("login", "arguments", "sent"),
+    [
+        ("", [], f"Bearer {KEY}"),
+        ("", ["--api-key", "given"], "Bearer given"),
+        ("", ["--api-key", ""], None),
+        ("a:b@", [], "Basic YTpi"),
+    ],
+)
+def test_spans_takes_the_key_from_the_environment_unless_given_another(monkeypatch, login, arguments, sent):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    seen = []
+    with listen(
+        lambda path, headers, body: seen.append(headers["Authorization"]) or (200, {"data": []})
+    ) as url:
+        assert main(["spans", "list", "--url", url.replace("//", f"//{login}"), *arguments]) == 0
+    assert seen == [sent]
+
+
 def test_a_path_before_v1_is_kept(doctor):
     server = MockVllm()
     with listen(lambda path, *rest: server(path.partition("/team")[2], *rest)) as url:

@@ -1,7 +1,10 @@
 """What `spans add` reads, and what the command says of servers that have no library."""
 
 import json
+import os
 import sys
+import threading
+import tracemalloc
 
 import pytest
 
@@ -122,6 +125,120 @@ def test_a_server_that_has_no_library_is_explained(capsys, answer, said):
     with listen(lambda *request: answer) as url:
         assert main(["spans", "list", "--url", url]) == 1
     assert said in capsys.readouterr().err
+
+
+SPAN = {"id": "span-0", "tokens": 9, "place": ["gpu"], "pinned": True, "hits": 0}
+MIB = 1 << 20
+
+
+def library(path, headers, body):
+    if "unknown" in path:
+        return 404, {"error": {"message": "The engine knows no span with this id."}}
+    spans = [SPAN] * len(body["documents"]) if body else [SPAN | {"id": "span\n\x1b[2J"}]
+    return 200, {"data": spans, "removed_from": ["gpu"], "left_in": [], "in_use": 0}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "num_lines"),
+    [
+        (["add", "--pin", "."], 5),
+        (["add", "absent\n\x1b[2J"], 1),
+        (["list"], 2),
+        (["remove", "known\n\x1b[2J", "unknown\n\x1b[2J"], 2),
+    ],
+    ids=["add", "unreadable", "list", "remove"],
+)
+def test_names_and_ids_are_printed_escaped(capsys, tmp_path, monkeypatch, arguments, num_lines):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "café\n\x1b[2J\udcff.txt").write_text("Yes.")
+    (tmp_path / "empty\n\x1b[2J.txt").touch()
+    with listen(library) as url:
+        main(["spans", "--url", url, *arguments])
+    printed = "".join(capsys.readouterr())
+    assert (printed.count("\n"), "\x1b" in printed) == (num_lines, False)
+    assert r"\n\x1b[2J" in printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "said"),
+    [
+        (["list", "--cache-salt", "s\udce9l"], 2, "--cache-salt is not UTF-8"),
+        (["add", __file__, "--cache-salt", "s\udce9l"], 2, "--cache-salt is not UTF-8"),
+        (["remove", "span-\udcff"], 2, r"the id span-\udcff is not UTF-8"),
+        (["remove", "a/b"], 1, "'a/b' is not a span's id"),
+        (["remove", ""], 1, "'' is not a span's id"),
+    ],
+    ids=["list's salt", "add's salt", "id", "slash", "empty"],
+)
+def test_a_malformed_salt_or_id_is_named_and_not_sent(capsys, arguments, status, said):
+    paths = []
+    with listen(lambda path, *rest: paths.append(path) or (404, {"detail": "Not Found"})) as url:
+        assert (main(["spans", "--url", url, *arguments]), paths) == (status, [])
+    assert said in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("before", ["", '{"text": "one"}\n'], ids=["JSON", "JSON Lines"])
+def test_json_that_is_nested_too_deeply_is_named(add, tmp_path, before):
+    (tmp_path / "a.json").write_text(before + "[" * 100_000 + "]" * 100_000)
+    status, sent, said = add(tmp_path / "a.json")
+    assert (status, sent) == (2, [])
+    assert "nested too deeply" in said
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "size", "said"),
+    [
+        ("a.txt", "", 17, "over 16 MiB, the limit for a text document"),
+        ("a.json", '[\n"', 129, "over 128 MiB, the limit for a JSON file"),
+        ("a.jsonl", '{"text": "', 17, "line 1 is over 16 MiB"),
+        ("a.jsonl", '{"text": "one"}\n{"text": "', 17, "line 2 is over 16 MiB"),
+    ],
+    ids=["text", "JSON", "first line", "later line"],
+)
+def test_what_is_too_large_to_hold_is_refused_with_the_limit(add, tmp_path, name, start, size, said):
+    with (tmp_path / name).open("w") as file:
+        file.write(start + "word " * 2000)
+        file.truncate(size * MIB)
+    status, sent, error = add(tmp_path / name)
+    assert (status, len(sent)) == (2, 0)
+    assert said in error
+
+
+def test_a_document_too_large_for_a_call_is_not_sent_and_the_rest_are(add, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([FIRST, "a" * 33 * MIB, SECOND]))
+    status, sent, said = add(tmp_path / "a.json")
+    assert (status, len(sent)) == (1, 2)
+    assert "item 2 is over the 32 MiB" in said
+
+
+def piped(path, content):
+    os.mkfifo(path)
+    threading.Thread(target=path.write_bytes, args=(content,), daemon=True).start()
+    return path
+
+
+@pytest.mark.parametrize("is_pipe", [False, True], ids=["file", "pipe"])
+def test_json_lines_are_streamed(capsys, tmp_path, monkeypatch, is_pipe):
+    # The mock states no length, so this much is reserved for each of its answers.
+    monkeypatch.setattr("vllm_patches.cli.doctor.connection._LARGEST_BODY", 4096)
+    content, file = (json.dumps({"text": "word " * 20_000}) + "\n").encode() * 200, tmp_path / "a.jsonl"
+    piped(file, content) if is_pipe else file.write_bytes(content)
+    with listen(library) as url:
+        tracemalloc.start()
+        try:
+            status = main(["spans", "--url", url, "add", "--pin", str(file)])
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert (status, "200 of 200 documents" in capsys.readouterr().err) == (0, True)
+    assert peak < len(content) / 4
+
+
+def test_a_pipe_is_read_once_and_stores_nothing_if_its_end_is_damaged(add, tmp_path):
+    assert add(piped(tmp_path / "good", LINES.encode()))[:2] == (0, [FIRST, SECOND])
+    status, sent, said = add(piped(tmp_path / "damaged", LINES.encode() * 200 + b"\xe9"))
+    assert (status, sent) == (2, [])
+    assert "line 401 is not UTF-8" in said
 
 
 def test_the_url_is_required(capsys):

@@ -58,6 +58,8 @@ def load(path: Path | None, documents: int, limit: int, seed: int = 0) -> list[E
             found = _parse(records.read_text(path), documents, seed)
         except (BenchError, records.Unreadable) as error:
             raise BenchError(f"{path}: {error}") from None
+        except RecursionError:
+            raise BenchError(f"{path}: {records.TOO_DEEP}") from None
     return found if len(found) <= limit else random.Random(seed).sample(found, limit)
 
 

@@ -7,7 +7,7 @@ import sys
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = "Check that spans work on a running vLLM server. The exit status is 0 only if so."
     parser.add_argument("--url", required=True, help="the server's address, such as http://localhost:8000")
-    parser.add_argument("--api-key", metavar="KEY", help="the server's key, if it has one")
+    parser.add_argument("--api-key", metavar="KEY", help="the server's key (default: $VLLM_API_KEY)")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.set_defaults(handler=_doctor)
 

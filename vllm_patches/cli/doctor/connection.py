@@ -5,6 +5,7 @@ import contextlib
 import http.client
 import ipaddress
 import json
+import os
 import re
 import ssl
 import urllib.error
@@ -33,11 +34,15 @@ class Connection:
         """Raises a ValueError that repeats neither argument."""
         parts = _split(url)
         self.url = _without_credentials(parts)
+        # What the command line gives, a login in the URL included, wins over the environment.
+        key_source = "--api-key"
+        if api_key is None and parts.username is None:
+            key_source, api_key = "VLLM_API_KEY", os.environ.get("VLLM_API_KEY")
         self._secrets = [api_key, parts.password, unquote(parts.password or "") or parts.username]
         self._headers = {"Content-Type": "application/json"}
         if api_key:
             if not (api_key.isascii() and api_key.isprintable()):
-                raise ValueError("--api-key has a line break or another character that HTTP cannot carry")
+                raise ValueError(f"{key_source} has a line break or another character that HTTP cannot carry")
             self._headers["Authorization"] = f"Bearer {api_key}"
         elif parts.username is not None:
             login = base64.b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
@@ -106,7 +111,7 @@ class Connection:
         if status in (401, 403):
             sent = "Authorization" in self._headers
             cause = "The server refused the key" if sent else "The server wants a key"
-            remedy = "Pass --api-key with the value of the server's --api-key or VLLM_API_KEY."
+            remedy = "Pass --api-key, or set VLLM_API_KEY, with the key that the server was started with."
             return Problem(f"{cause} (HTTP {status} from {path}).", remedy, status)
         said = str(error.reason)
         with contextlib.suppress(OSError, http.client.HTTPException, ValueError, LookupError, TypeError):

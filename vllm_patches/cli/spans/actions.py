@@ -3,16 +3,20 @@
 Each returns whether it did all that it was asked to.
 """
 
+import json
 import re
 import sys
-from collections.abc import Iterator, Sequence
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from urllib.parse import quote
 
 from vllm_patches.cli.doctor.connection import GIVE_VLLMS_ADDRESS, Connection
 from vllm_patches.cli.doctor.report import Problem
-from vllm_patches.cli.spans.files import Document
+from vllm_patches.cli.spans.files import Corpus, Document
+from vllm_patches.records import Unreadable
 from vllm_patches.spans.planning.costs import MIN_SPLICED_TOKENS
+from vllm_patches.spans.prompt.documents import MAX_BODY_BYTES
 
 _PATH = "/v1/spans"
 # Small enough for the bar to move, and for a busy server to answer in time.
@@ -23,30 +27,34 @@ _HEADINGS = ("ID", "TOKENS", "PLACE", "PINNED", "HITS")
 _NO_ROUTES = f"The server has no {_PATH}. Start it with VLLM_PATCHES_SPAN_CACHE=1 and VLLM_V1_SPANS_ROUTES=1."
 
 
-def add(connection: Connection, documents: Sequence[Document], pin: bool, salt: str | None) -> bool:
-    ids: list[str] = []
-    num_tried, verb = 0, "stored and pinned" if pin else "stored"
+def add(connection: Connection, documents: Corpus, pin: bool, salt: str | None) -> bool:
+    ids: set[str] = set()
+    num_tried = num_stored = 0
+    verb, stopped_at = "stored and pinned" if pin else "stored", ""
     try:
         for batch in _batches(documents):
+            stopped_at = f" It stopped at {batch[0].origin}."
             _draw_bar(num_tried, len(documents))
             stored = _store(connection, batch, pin, salt)
             _erase_bar()
             for document, span in stored:
                 if not ids:
                     print(_ROW.format(*_HEADINGS, "FROM"))
-                ids.append(span["id"])
+                ids.add(span["id"])
+                num_stored += 1
                 print(_row(span, document.origin), flush=True)
                 if span["tokens"] < MIN_SPLICED_TOKENS:
                     say(f"{document.origin} is too short to be spliced, so requests will compute it anyway.")
             num_tried += len(batch)
-    except (Problem, KeyboardInterrupt):
-        rest = f"It stopped at {documents[num_tried].origin}"
-        say(f"{len(ids)} of {len(documents)} documents were {verb}, and stay so. {rest}.")
+            stopped_at = f" It stopped after {batch[-1].origin}."
+    # A file is unreadable here only if it has changed since it was checked.
+    except (Problem, Unreadable, KeyboardInterrupt):
+        say(f"{num_stored} of {len(documents)} documents were {verb}, and stay so.{stopped_at}")
         raise
-    say(f"{len(ids)} of {len(documents)} documents were {verb}.")
-    if ids and not pin and (gone := set(ids) - {span["id"] for span in _list(connection, salt)}):
+    say(f"{num_stored} of {len(documents)} documents were {verb}.")
+    if ids and not pin and (gone := ids - {span["id"] for span in _list(connection, salt)}):
         say(f"{len(gone)} of them have been evicted since. To keep more, use --kv-offloading-size or --pin.")
-    return len(ids) == len(documents)
+    return num_stored == num_tried == len(documents)
 
 
 def show(connection: Connection, salt: str | None) -> bool:
@@ -58,6 +66,12 @@ def show(connection: Connection, salt: str | None) -> bool:
 def remove(connection: Connection, ids: Sequence[str]) -> bool:
     num_removed = 0
     for span_id in ids:
+        # A proxy or the server would take these for another path, and answer that there is no such route.
+        if "/" in span_id or not span_id.strip("."):
+            say(
+                f"'{span_id}' is not a span's id. Give one from the ID column of `spans add` or `spans list`."
+            )
+            continue
         try:
             answer = connection.send_json("DELETE", f"{_PATH}/{quote(span_id, safe='')}")
         except Problem as problem:
@@ -71,14 +85,14 @@ def remove(connection: Connection, ids: Sequence[str]) -> bool:
             parts.append(f"left in {', '.join(answer['left_in'])}")
         if answer["in_use"]:
             parts.append(f"its blocks go once the requests that use it have ended ({answer['in_use']} now)")
-        print(f"{span_id}: {'; '.join(parts)}")
+        print(_escaped(f"{span_id}: {'; '.join(parts)}"))
         num_removed += 1
     return num_removed == len(ids)
 
 
 def say(text: str) -> None:
     _erase_bar()
-    print(f"vllm-patches spans: {text}", file=sys.stderr)
+    print(f"vllm-patches spans: {_escaped(text)}", file=sys.stderr)
 
 
 def explain(problem: Problem) -> str:
@@ -89,7 +103,12 @@ def explain(problem: Problem) -> str:
     return problem.cause if has_own_remedy else f"{problem.cause} {problem.remedy}"
 
 
-def _batches(documents: Sequence[Document]) -> Iterator[list[Document]]:
+def _escaped(text: str) -> str:
+    """A file's name may hold a line break, a terminal's escape sequence, or bytes that are not UTF-8."""
+    return "".join(c if c.isprintable() or unicodedata.category(c) == "Zs" else ascii(c)[1:-1] for c in text)
+
+
+def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
     batch: list[Document] = []
     for document in documents:
         num_characters = sum(len(one.text) for one in (*batch, document))
@@ -97,7 +116,8 @@ def _batches(documents: Sequence[Document]) -> Iterator[list[Document]]:
             yield batch
             batch = []
         batch.append(document)
-    yield batch
+    if batch:
+        yield batch
 
 
 def _store(
@@ -107,6 +127,10 @@ def _store(
     left = list(documents)
     while left:
         body = {"documents": [document.text for document in left], "pin": pin, "cache_salt": salt}
+        # A document this large is alone in its batch.
+        if len(left[0].text) > _BATCH_CHARACTERS and len(json.dumps(body)) > MAX_BODY_BYTES:
+            say(f"not stored: {left[0].origin} is over the {MAX_BODY_BYTES >> 20} MiB that a call may have.")
+            break
         try:
             return list(zip(left, _spans_in(connection.post_json(_PATH, body, {})), strict=True))
         except Problem as problem:
@@ -136,7 +160,7 @@ def _check(answer: object, keys: Sequence[str]) -> None:
 
 def _row(span: dict[str, Any], origin: str = "") -> str:
     place, pinned = ",".join(span["place"]) or "-", "yes" if span["pinned"] else "no"
-    return _ROW.format(span["id"], span["tokens"], place, pinned, span["hits"], origin).rstrip()
+    return _escaped(_ROW.format(span["id"], span["tokens"], place, pinned, span["hits"], origin)).rstrip()
 
 
 def _draw_bar(num_done: int, total: int) -> None:

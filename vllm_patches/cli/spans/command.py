@@ -1,7 +1,6 @@
 """The `spans` subcommand's arguments and exit status."""
 
 import argparse
-import sys
 from pathlib import Path
 
 
@@ -22,7 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         # These may come before or after the action, whose defaults would overwrite what came before.
         default = None if one is parser else argparse.SUPPRESS
         one.add_argument("--url", default=default, help="the server's address (required)")
-        one.add_argument("--api-key", default=default, metavar="KEY", help="the server's key, if it has one")
+        one.add_argument(
+            "--api-key", default=default, metavar="KEY", help="the server's key (default: $VLLM_API_KEY)"
+        )
     parser.set_defaults(handler=_spans)
 
 
@@ -31,24 +32,31 @@ def _spans(arguments: argparse.Namespace) -> int:
     from vllm_patches.cli.doctor.connection import Connection
     from vllm_patches.cli.doctor.report import Problem
     from vllm_patches.cli.spans import actions, files
-    from vllm_patches.records import Unreadable
+    from vllm_patches.records import Unreadable, is_unicode
 
     try:
         if arguments.url is None:
             raise ValueError("--url is required, such as --url http://localhost:8000")
         connection = Connection(arguments.url, arguments.api_key)
-        paths = arguments.files if arguments.action == "add" else ()
-        documents = files.read(paths, lambda what: actions.say(f"skipped: {what}")) if paths else []
-    except (ValueError, Unreadable) as error:
-        print(f"vllm-patches spans: {error}", file=sys.stderr)
+        if not is_unicode(getattr(arguments, "cache_salt", None) or ""):
+            raise ValueError("--cache-salt is not UTF-8")
+        for span_id in getattr(arguments, "ids", ()):
+            if not is_unicode(span_id):
+                raise ValueError(f"the id {span_id} is not UTF-8")
+    except ValueError as error:
+        actions.say(str(error))
         return 2
     try:
         if arguments.action == "add":
-            is_done = actions.add(connection, documents, arguments.pin, arguments.cache_salt)
+            with files.read(arguments.files, lambda what: actions.say(f"skipped: {what}")) as documents:
+                is_done = actions.add(connection, documents, arguments.pin, arguments.cache_salt)
         elif arguments.action == "remove":
             is_done = actions.remove(connection, arguments.ids)
         else:
             is_done = actions.show(connection, arguments.cache_salt)
+    except Unreadable as error:
+        actions.say(str(error))
+        return 2
     except Problem as problem:
         actions.say(actions.explain(problem))
         return 1

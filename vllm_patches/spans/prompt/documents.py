@@ -8,12 +8,15 @@ from vllm_patches.spans.prompt.tokenizer import Tokenizer, count_tokens_up_to
 
 # The engine hashes a call's documents between two steps, so one call must not be too large.
 MAX_DOCUMENTS, MAX_TOKENS = 1024, 1 << 20
+# Room for MAX_TOKENS in any script, even with each character escaped. The event loop parses the body.
+MAX_BODY_BYTES = 32 << 20
 
 
 class Body(NamedTuple):
     documents: list[str]
     pin: bool
     cache_salt: str | None
+    model: str | None
 
 
 def read_body(raw: bytes) -> Body:
@@ -24,9 +27,9 @@ def read_body(raw: bytes) -> Body:
         raise ValueError(f"The body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise ValueError('The body must be an object, such as {"documents": ["text"]}.')
-    if unknown := [key for key in body if key not in Body._fields]:
-        raise ValueError(f"{unknown[0][:40]!a} is no key of this route; it has {', '.join(Body._fields)}.")
-    texts, pin, salt = (body.get(key) for key in Body._fields)
+    if (unknown := next((key for key in body if key not in Body._fields), None)) is not None:
+        raise ValueError(f"{unknown[:40]!a} is no key of this route; it has {', '.join(Body._fields)}.")
+    texts, pin, salt, model = (body.get(key) for key in Body._fields)
     if not isinstance(texts, list) or not texts:
         raise ValueError("documents must be a list of one or more texts.")
     if len(texts) > MAX_DOCUMENTS:
@@ -38,7 +41,9 @@ def read_body(raw: bytes) -> Body:
         raise ValueError("pin must be true or false.")
     if isinstance(salt, str) and salt.strip() and not is_text(salt):
         raise ValueError("cache_salt must be Unicode text.")
-    return Body(texts, bool(pin), salt)
+    if not isinstance(model, str | None):
+        raise ValueError("model must be the name of the served model.")
+    return Body(texts, bool(pin), salt, model)
 
 
 def tokenize(tokenizer: Tokenizer, text: str, limit: int) -> list[int] | None:
