@@ -159,6 +159,7 @@ def test_a_call_waits_while_the_engine_is_paused_and_is_undone_if_its_client_han
         ('{"documents": ["secret \\ud83d"]}', "documents[0] must be"),
         ('{"documents": ["secret"], "pinned": true}', "'pinned' is no key"),
         ('{"documents": ["secret"], "pin": "false"}', "pin must be true or false"),
+        ('{"documents": ["secret"], "model": 7}', "model must be"),
         ('{"documents": ["secret"], "cache_salt": 7}', "cache_salt"),
         ('{"documents": ["secret"], "cache_salt": ""}', "cache_salt"),
         (json.dumps({"documents": ["secret"] * 1025}), "a call may have 1024"),
@@ -172,6 +173,28 @@ def test_a_bad_call_is_refused_whole_without_repeating_its_text(http, body, said
     assert (answer.status_code, listed(http)) == (400, [])
     assert said in answer.json()["error"]["message"]
     assert "secret" not in answer.text
+
+
+def test_a_call_may_name_the_served_model_and_no_other(http):
+    answer = http.post("/v1/spans", json={"documents": [prose(1)], "model": "other"})
+    assert (answer.status_code, listed(http)) == (404, [])
+    assert "'other'" in answer.json()["error"]["message"]
+    assert store(http, prose(1), model="model") == listed(http)
+
+
+@pytest.mark.parametrize("is_chunked", [False, True], ids=["stated length", "chunked"])
+def test_a_body_over_the_limit_gets_a_413(http, is_chunked):
+    chunks = [b" " * (1 << 20)] * 32 + [b"{}"]
+    # The server closes any other connection with its answer, while this client is still sending.
+    headers = {"Content-Type": "application/json", "Connection": "keep-alive"}
+    answer = http.post("/v1/spans", content=iter(chunks) if is_chunked else b"".join(chunks), headers=headers)
+    assert answer.status_code == 413
+    assert "32 MiB" in answer.json()["error"]["message"]
+
+
+def test_an_id_with_a_slash_is_an_unknown_id(http):
+    answer = http.delete("/v1/spans/a%2Fb")
+    assert (answer.status_code, "knows no span" in answer.text) == (404, True)
 
 
 def test_the_command_adds_lists_and_removes(http, spans, tmp_path):

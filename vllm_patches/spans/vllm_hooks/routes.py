@@ -22,6 +22,7 @@ from vllm_patches.spans.vllm_hooks.library import ENGINE_METHOD, refusal_for
 
 _PATH = "/v1/spans"
 _SALT_HEADER = "X-Cache-Salt"
+_SECONDS_BETWEEN_HEALTH_CHECKS = 0.1
 
 
 def add_to(app: FastAPI) -> None:
@@ -29,7 +30,8 @@ def add_to(app: FastAPI) -> None:
 
     app.post(_PATH, dependencies=[Depends(validate_json_request)])(store_spans)
     app.get(_PATH)(list_spans)
-    app.delete(_PATH + "/{span_id}")(remove_span)
+    # As a path, so that an id with a slash is an unknown id, and not an unknown route.
+    app.delete(_PATH + "/{span_id:path}")(remove_span)
 
 
 def _with_refusals(handler: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
@@ -54,11 +56,38 @@ async def store_spans(raw_request: Request) -> Any:
     from vllm.entrypoints.serve.utils.api_utils import with_cancellation
 
     try:
-        body = documents.read_body(await raw_request.body())
+        body = documents.read_body(await _receive(raw_request))
     except ValueError as error:
         raise Refusal(HTTPStatus.BAD_REQUEST, str(error)) from None
     validate_cache_salt(body.cache_salt)
+    _check_model(body.model, raw_request)
     return await with_cancellation(_store)(body, raw_request)
+
+
+async def _receive(raw_request: Request) -> bytes:
+    limit = documents.MAX_BODY_BYTES
+    too_large = Refusal(413, f"The body is over {limit >> 20} MiB. Send these documents in several calls.")
+    if int(raw_request.headers.get("Content-Length", 0)) > limit:
+        raise too_large
+    # A chunked body states no length.
+    received = bytearray()
+    async for chunk in raw_request.stream():
+        received += chunk
+        if len(received) > limit:
+            raise too_large
+    return bytes(received)
+
+
+def _check_model(name: str | None, raw_request: Request) -> None:
+    """Proxies choose a server by `model`, or add it to every body."""
+    from vllm import envs
+
+    if not name or envs.VLLM_SKIP_MODEL_NAME_VALIDATION:
+        return
+    models = raw_request.app.state.openai_serving_models
+    if not models.is_base_model(name):
+        message = f"Documents are stored for the model {models.model_name()!a}, not for {name[:200]!a}."
+        raise Refusal(HTTPStatus.NOT_FOUND, message)
 
 
 async def _store(body: documents.Body, raw_request: Request) -> JSONResponse:
@@ -166,7 +195,21 @@ class _Engines:
         core = self.client.engine_core
         ranks = list(core.engine_ranks_managed)
         calls = [
-            core._call_utility_async(ENGINE_METHOD, operation, arguments, engine=engine)
+            asyncio.create_task(core._call_utility_async(ENGINE_METHOD, operation, arguments, engine=engine))
             for engine in core.core_engines
         ]
-        return dict(zip(ranks, await asyncio.gather(*calls, return_exceptions=True), strict=False))
+        try:
+            # When an engine dies, vLLM fails its requests, but leaves these calls waiting for ever.
+            waiting = set(calls)
+            while waiting:
+                _, waiting = await asyncio.wait(waiting, timeout=_SECONDS_BETWEEN_HEALTH_CHECKS)
+                if self.client.errored:
+                    break
+            answers = [
+                (call.exception() or call.result()) if call.done() else self.client.dead_error
+                for call in calls
+            ]
+        finally:
+            for call in calls:
+                call.cancel()
+        return dict(zip(ranks, answers, strict=False))
