@@ -6,12 +6,17 @@ import random
 import re
 import subprocess
 import sys
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 
 import httpx
 import openai
+import psutil
 import pytest
+from packaging.version import Version
 
 from tests.spans.helpers import CHAT_ANCHOR, Case, doc, text
 from tests.spans.server import SMALL_POOL, serve
@@ -49,7 +54,12 @@ def user(*parts):
 def server(tiny, tmp_path_factory):
     policy = ["--gap-policy-name", "span_aware", "--gap-policy-config", json.dumps({"gap_length": GAP})]
     arguments = [*SMALL_POOL, *policy, "--async-scheduling", "--fail-on-environ-validation"]
+    arguments.append("--trust-request-chat-template")
+    if Version(version("vllm")).release >= (0, 36):
+        # Earlier releases take token ids in `kv_transfer_params` without being told to.
+        arguments.append("--enable-prompt-token-ids")
     variables = {"VLLM_V1_SPANS_GAP_LENGTH": "3", "VLLM_V1_SPANS_AUTO_MIN_TOKENS": str(AUTO)}
+    variables["VLLM_V1_SPANS_ROUTES"] = "1"
     log = tmp_path_factory.mktemp("server") / "log"
     with serve(
         tiny("llama", chat=True), log, *arguments, VLLM_LOG_STATS_INTERVAL="1", **variables
@@ -311,6 +321,79 @@ def test_bad_markers_get_a_400_in_every_api(server, path, body, key, stream):
     assert key in reply.json()["error"]["message"]
 
 
+def nested_tool_results(depth):
+    content = ["x"]
+    for _ in range(depth):
+        content = [{"type": "tool_result", "content": content}]
+    return content
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        nested_tool_results(1),
+        nested_tool_results(350),
+        [
+            {
+                "type": "tool_result",
+                "content": [None, 1, ["x"], {"type": ["text"]}, {"type": "text", "text": 1}],
+            }
+        ],
+    ],
+    ids=["string", "deep", "other values"],
+)
+def test_whatever_vllm_leaves_out_of_a_tool_result_is_served(server, content):
+    assert post(server, MESSAGES, messages=tool_result(content), max_tokens=1).status_code == 200
+
+
+def test_too_many_marked_anthropic_blocks_are_refused_before_the_rest_are_read(server):
+    blocks = [*[part("a")] * 4097, part("a", "malformed")]
+    reply = post(server, MESSAGES, messages=user(*blocks), max_tokens=1)
+    assert (reply.status_code, "4096 spans at most" in reply.text) == (400, True)
+
+
+def test_too_many_exempt_anthropic_blocks_exempt_the_request_and_its_markers_still_work(
+    client, server, tokenizer
+):
+    long = prose(1, AUTO)
+    chat(client, user(long, part(prose(2)), "Why?"))
+    # vLLM leaves these out, so that the prompt stays short.
+    exempt = [{"type": "tool_result", "content": [part("a", False)] * 4097}]
+    messages = [*tool_result(exempt), *user(part(long, False), part(prose(2)), "How?")]
+    assert reused_by(server, MESSAGES, messages=messages, max_tokens=1) == spliceable(tokenizer, prose(2))
+
+
+# As in Qwen3, a tool's response is not a new question, so the reasoning before it is kept.
+TESTS_FOR_TOOL_RESPONSES = """
+{%- set last = messages[-1].content -%}
+{%- set is_response = last.startswith('<tool_response>') and last.endswith('</tool_response>') -%}
+{%- for message in messages -%}
+<|im_start|>{{ message.role }}
+{% if message.role == 'assistant' and is_response %}<think>REASONING</think>{% endif -%}
+{% if is_response or not loop.last %}{{ message.content }}{% else %}QUESTION{% endif %}<|im_end|>
+{% endfor -%}
+<|im_start|>assistant
+""".replace("REASONING", prose(9, 20))
+
+
+@pytest.mark.parametrize(
+    "question", ["{{ message.content }}", "{{ message.content[:9] }}", "{{ raise_exception('no') }}"]
+)
+def test_a_marker_is_honoured_where_the_template_tests_the_form_of_the_text(
+    client, server, tokenizer, question
+):
+    response = f"<tool_response>\n{prose(1)}\n</tool_response>"
+    chat(client, user(part(response), "Why?"))
+    messages = [
+        ASK,
+        {"role": "assistant", "content": "Yes."},
+        {"role": "user", "content": response, **MARKED},
+    ]
+    template = TESTS_FOR_TOOL_RESPONSES.replace("QUESTION", question)
+    num_reused = reused_by(server, CHAT, messages=messages, chat_template=template, max_tokens=1)
+    assert num_reused == spliceable(tokenizer, response)
+
+
 GOOD = user("Now:", part(prose(1)), "How?")
 TYPO = {"type": "text", "text": "Hello", "cache_spans": True}
 GOOD_INPUT = user(input_text("Now:", None), input_text(prose(1)))
@@ -443,3 +526,18 @@ def test_the_log_tells_that_it_works(client, server):
     assert httpx.get(f"{server.url}/health").is_success
     assert "span_cache: self-check passed" in server.log.read_text()
     assert re.search(r"span_cache: hits \d+", server.log.read_text())
+
+
+# Last, since it ends the server.
+def test_a_load_whose_engine_is_killed_gets_a_500_and_the_server_exits(server):
+    children = psutil.Process(server.process.pid).children(recursive=True)
+    (engine,) = [child for child in children if "EngineCore" in " ".join(child.cmdline())]
+    # A load waits while the engine is paused.
+    httpx.post(f"{server.url}/pause").raise_for_status()
+    with ThreadPoolExecutor() as pool:
+        load = pool.submit(httpx.post, f"{server.url}/v1/spans", json={"documents": [prose(1)]}, timeout=30)
+        time.sleep(1)
+        assert not load.done()
+        engine.kill()
+        assert load.result().status_code == 500
+    assert server.process.wait(60) is not None

@@ -1,5 +1,6 @@
 """Which text of a chat's messages is to become spans."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -33,21 +34,27 @@ def candidates(messages: Sequence[object], auto_min_tokens: int, carried: Sequen
     A malformed marker raises ValueError.
     """
     replaced = {(part.message, part.index) for part in carried}
-    own = [
+    own = (
         part
         for number, message in enumerate(messages)
         for part in parts_of(message, number)
         if (part.message, part.index) not in replaced
-    ]
-    parts = [
-        part
-        for part in (*own, *carried)
-        if part.marker
-        or (part.marker is None and 0 < auto_min_tokens <= _MOST_TOKENS_PER_CHARACTER * len(part.text))
-    ]
-    if (count := sum(bool(part.marker) for part in parts)) > MAX_SPANS:
-        raise ValueError(f"{KEY} is set on {count} parts; a request may have {MAX_SPANS} spans at most")
+    )
+    parts, num_marked = [], 0
+    for part in itertools.chain(own, carried):
+        if part.marker:
+            num_marked += 1
+            check_num_marked(num_marked)
+            parts.append(part)
+        elif part.marker is None and 0 < auto_min_tokens <= _MOST_TOKENS_PER_CHARACTER * len(part.text):
+            parts.append(part)
     return sorted(parts, key=lambda part: (part.message, part.index or 0, part.start))
+
+
+def check_num_marked(count: int) -> None:
+    """Called as the parts are counted, so that those past the limit cost nothing."""
+    if count > MAX_SPANS:
+        raise ValueError(f"{KEY} is set on too many parts; a request may have {MAX_SPANS} spans at most")
 
 
 def parts_of(message: object, number: int) -> Iterator[Part]:

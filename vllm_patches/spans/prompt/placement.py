@@ -27,16 +27,21 @@ def by_place(
     text: str,
     places: Sequence[Place],
     truncated_side: Side | None = None,
+    texts: Sequence[str] = (),
 ) -> list[Marked]:
-    """`text` is the whole prompt as the chat template rendered it, and `places` are in that text."""
-    if not places or not prompt:
+    """`text` is the whole prompt as the chat template rendered it, and `places` are in that text.
+
+    Fences can send a template down another branch, as in one that tests whether a message starts with
+    `<tool_response>`. Then `text` is not the prompt, and the marked `texts` are also looked for by order.
+    """
+    if not (places or texts) or not prompt:
         return []
     tokens, offsets = _tokenize_kept_end(tokenizer, text, len(prompt), truncated_side)
     # tokens[i] is prompt[i + shift].
     shift = len(prompt) - len(tokens) if truncated_side == "left" else _shift_from_start(prompt, tokens)
     kept = offsets[max(-shift, 0) : len(prompt) - shift]
     spans: list[Marked] = []
-    for place in places:
+    for place in places if kept else ():
         start, end = max(place.start, kept[0][0]), min(place.end, kept[-1][1])
         if start >= end:
             continue
@@ -44,11 +49,25 @@ def by_place(
         low = bisect.bisect_right(offsets, start, key=lambda offset: offset[1]) + shift
         high = bisect.bisect_left(offsets, end, key=lambda offset: offset[0]) + shift
         spans += _matching_run(prompt, max(low, spans[-1].end if spans else 0), high, document)
-    return spans[:MAX_SPANS]
+    has_all_places = len(places) >= len(texts)
+    is_the_prompt = (
+        tokens[max(-shift, 0) : len(prompt) - shift] == prompt[max(shift, 0) : len(tokens) + shift]
+    )
+    # A text that has lost a part at its end still agrees with the start of the prompt.
+    if is_the_prompt and (has_all_places or len(tokens) + shift >= len(prompt)):
+        return spans[:MAX_SPANS]
+    if has_all_places:
+        # These are in the template's order and spelling, and include documents and tools.
+        texts = [text[place.start : place.end] for place in places]
+    return max(spans[:MAX_SPANS], by_order(tokenizer, prompt, texts, truncated_side), key=_num_tokens)
 
 
 def beside_media(
-    tokenizer: TokenizerWithOffsets, prompt: list[int], text: str, places: Sequence[Place]
+    tokenizer: TokenizerWithOffsets,
+    prompt: list[int],
+    text: str,
+    places: Sequence[Place],
+    texts: Sequence[str] = (),
 ) -> list[Marked]:
     """As `by_place`, for a prompt with images or videos that `text` was rendered without."""
     tokens = tokenizer.encode(text, add_special_tokens=False)
@@ -64,7 +83,9 @@ def beside_media(
             spans += _matching_run(
                 prompt, max(low, spans[-1].end if spans else 0), low + len(document), document
             )
-    return spans
+    if len(spans) >= len(texts):
+        return spans
+    return max(spans, by_order(tokenizer, prompt, texts), key=_num_tokens)
 
 
 def by_order(
@@ -89,6 +110,10 @@ def by_order(
         if found >= 0:
             spans += _matching_run(prompt, max(found - edge, after), found - edge + len(document), document)
     return spans
+
+
+def _num_tokens(spans: Sequence[Marked]) -> int:
+    return sum(span.end - span.start for span in spans)
 
 
 def _tokenize_kept_end(

@@ -41,6 +41,7 @@ def markable_messages(items: Sequence[object]) -> list[object]:
 
 def ignored_in(items: Sequence[object]) -> Iterator[ignored.Ignored]:
     """Markers that are lost on the way to the chat. What is wrong in the chat itself is found there."""
+    speller = ignored.Speller()
     for number, item in enumerate(items):
         if not isinstance(item, dict) or item.get("role") not in (None, "assistant"):
             continue
@@ -48,7 +49,7 @@ def ignored_in(items: Sequence[object]) -> Iterator[ignored.Ignored]:
         for holder in (item, *(content if isinstance(content, list) else ())):
             if not isinstance(holder, dict):
                 continue
-            yield from ignored.in_keys(holder, where, [chat.KEY])
+            yield from speller.in_keys(holder, where, [chat.KEY])
             if holder.get(chat.KEY) and item.get("type") not in _TOOL_OUTPUTS:
                 detail = f"{chat.KEY} on {where} is ignored; the model's earlier outputs cannot be spans"
                 yield ignored.Ignored(IgnoredMarker.NOT_TEXT, detail)

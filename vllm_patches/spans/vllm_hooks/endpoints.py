@@ -11,6 +11,7 @@ from typing import Any
 
 import pydantic
 
+from vllm_patches.spans import settings
 from vllm_patches.spans.fallbacks import IgnoredMarker
 from vllm_patches.spans.prompt import anthropic, chat, ignored, responses
 from vllm_patches.spans.vllm_hooks import inputs, rendering
@@ -49,9 +50,9 @@ async def create_messages(
     """Parsing has dropped the markers from `request`, so they are read from the HTTP request's body."""
     if raw_request is None:
         return await original(self, request, raw_request, *args, **kwargs)
-    fenced = anthropic.FencedRequest(await raw_request.json())
+    fenced = anthropic.FencedRequest(await raw_request.json(), bool(settings.AUTO_MIN_TOKENS.read()))
     parts = []
-    if fenced.num_fenced:
+    if fenced.has_parts:
         to_chat = functools.partial(
             self.to_chat_completion_request, merge_inline_system=self._merge_inline_system
         )
@@ -62,17 +63,19 @@ async def create_messages(
         parts = fenced.locate(fenced_messages, messages)
     rendering.report(fenced.ignored)
     # vLLM may render chats of its own first, to probe the template. The parts are not present in those.
-    with _carrying(functools.partial(anthropic.present_in, parts)):
+    with _carrying(functools.partial(anthropic.present_in, parts), fenced.marks_automatically):
         return await original(self, request, raw_request, *args, **kwargs)
 
 
 @contextlib.contextmanager
-def _carrying(find_parts: rendering.FindParts) -> Iterator[None]:
-    token = rendering.carried_parts.set(find_parts)
+def _carrying(find_parts: rendering.FindParts, marks_automatically: bool = True) -> Iterator[None]:
+    parts_token = rendering.carried_parts.set(find_parts)
+    marking_token = rendering.marks_automatically.set(marks_automatically)
     try:
         yield
     finally:
-        rendering.carried_parts.reset(token)
+        rendering.marks_automatically.reset(marking_token)
+        rendering.carried_parts.reset(parts_token)
 
 
 async def _check(
@@ -103,4 +106,7 @@ def _plain(value: Any) -> Any:
     """Parsed objects as dictionaries, with the unknown keys that `model_dump` leaves out of some."""
     if isinstance(value, pydantic.BaseModel):
         return {key: _plain(field) for key, field in value}
-    return [_plain(item) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        # Not into lists of lists, which a client can nest deeper than Python recurses.
+        return [item if isinstance(item, list) else _plain(item) for item in value]
+    return value

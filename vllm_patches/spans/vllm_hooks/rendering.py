@@ -34,6 +34,8 @@ SENT_TOKENS = "span_sent_tokens"
 # Set while a request of another API is served. Given the chat that vLLM has made of that request, it returns
 # the parts whose markers were dropped on the way.
 carried_parts: ContextVar[FindParts] = ContextVar("carried_parts", default=lambda messages: ())
+# False while such a request is served that is exempt from automatic marking as a whole.
+marks_automatically: ContextVar[bool] = ContextVar("marks_automatically", default=True)
 
 
 class ChatMarkers(NamedTuple):
@@ -200,7 +202,7 @@ class _Chat:
 
     def __init__(self, renderer: Any, messages: Sequence[Any], chat_params: Any, tok_params: Any) -> None:
         self._renderer, self._chat_params, self._tok_params = renderer, chat_params, tok_params
-        self._auto_min_tokens = settings.AUTO_MIN_TOKENS.read()
+        self._auto_min_tokens = settings.AUTO_MIN_TOKENS.read() if marks_automatically.get() else 0
         self._fences = Fences()
         self.messages = [with_content_as_list(message) for message in messages]
         self.parts = chat.candidates(self.messages, self._auto_min_tokens, carried_parts.get()(self.messages))
@@ -250,14 +252,15 @@ class _Chat:
         try:
             has_offsets = getattr(tokenizer, "is_fast", False)
             text, places = self._fences.remove(fenced_text or "")
+            texts = [part.text for part in self.parts]
             if with_tools_fenced:
                 places = entries.merged(places, self._entries.tool_places(tokenizer, with_tools_fenced, text))
             if fenced_text and has_offsets and prompt["type"] == "token":
-                spans = placement.by_place(tokenizer, tokens, text, places, side)
+                spans = placement.by_place(tokenizer, tokens, text, places, side, texts)
             elif fenced_text and has_offsets and not side:
-                spans = placement.beside_media(tokenizer, tokens, text, places)
+                spans = placement.beside_media(tokenizer, tokens, text, places, texts)
             else:
-                spans = placement.by_order(tokenizer, tokens, [part.text for part in self.parts], side)
+                spans = placement.by_order(tokenizer, tokens, texts, side)
         except Exception as error:
             logger.warning("span_cache: marked parts could not be placed: %r", error)
             spans = []
