@@ -3,8 +3,19 @@
 import pytest
 
 import vllm_patches
-from tests.spans.helpers import Case, counter, difference, doc, engine, environment, scheduler_of, text
+from tests.spans.helpers import (
+    DEFAULT_POLICY,
+    Case,
+    counter,
+    difference,
+    doc,
+    engine,
+    environment,
+    scheduler_of,
+    text,
+)
 from vllm_patches.spans import GapPolicy, register_gap_policy
+from vllm_patches.spans.vllm_hooks.arguments import gap_policy
 
 CASE = Case.of(text(0, 23), doc(1, 100), doc(2, 77), text(5, 9))
 GPT2 = "openai-community/gpt2"
@@ -66,7 +77,7 @@ def test_a_policy_that_misbehaves_costs_only_that_request_its_speed(tiny, refere
     ("options", "message"),
     [
         ({"gap_policy_name": "span-aware"}, "valid names: .*none, query_aware, span_aware"),
-        ({"gap_policy_config": {"gap": 4}}, "valid keys: gap_length"),
+        ({"gap_policy_config": {"gap_length": 4, "effort": 2}}, "valid keys: gap_length"),
         ({"gap_policy_config": {"gap_length": "4"}}, "gap_length must be"),
         ({"gap_policy_config": "{"}, "gap_policy_config must be a JSON object"),
     ],
@@ -75,6 +86,33 @@ def test_a_policy_that_misbehaves_costs_only_that_request_its_speed(tiny, refere
 def test_a_mistaken_policy_stops_the_start(tiny, options, message):
     with pytest.raises(ValueError, match=message), engine(tiny("llama"), **options):
         pass
+
+
+@pytest.mark.parametrize(
+    ("env", "config", "expected"),
+    [
+        ({}, "{}", "QueryAware"),
+        ({}, '{"gap_length": 4}', "SpanAware"),
+        ({"VLLM_V1_SPANS_GAP_LENGTH": "5"}, "{}", "SpanAware"),
+        ({"VLLM_V1_SPANS_GAP_LENGTH": "5"}, '{"effort": 2}', "QueryAware"),
+        ({"VLLM_V1_SPANS_GAP_POLICY_ENABLE": "0"}, "{}", "NoGaps"),
+    ],
+    ids=str,
+)
+def test_a_config_without_a_name_is_the_default_policys_unless_its_key_is_anothers(
+    tiny, env, config, expected
+):
+    from vllm import EngineArgs
+
+    with environment(**DEFAULT_POLICY | env):
+        assert type(gap_policy(EngineArgs(tiny("llama"), gap_policy_config=config))).__name__ == expected
+
+
+def test_a_misspelt_key_without_a_name_is_told_the_default_policys_keys(tiny):
+    from vllm import EngineArgs
+
+    with environment(**DEFAULT_POLICY), pytest.raises(ValueError, match=r"query_aware.*valid keys: effort"):
+        EngineArgs(tiny("llama"), gap_policy_config={"efort": 2})
 
 
 def test_a_malformed_variable_is_an_error_that_names_it(real_vllm):

@@ -15,6 +15,8 @@ Original = Callable[..., Any]
 
 # Keys of `additional_config`: the checked policy, and arguments that `create_engine_config` has yet to check.
 _KEY, _UNCHECKED_KEY = "span_cache_gap_policy", "span_cache_unchecked_gap_policy"
+# What a configuration without a name selects. One with neither key is the default policy's.
+_POLICY_OF_KEY = {"gap_length": "span_aware", "effort": "query_aware"}
 
 
 def init(
@@ -74,8 +76,8 @@ def create_engine_config(original: Original, self: Any, *args: Any, **kwargs: An
         self.additional_config = dict(self.additional_config)
         _choose(self, *self.additional_config.pop(_UNCHECKED_KEY))
     vllm_config = original(self, *args, **kwargs)
-    spare_rows.reserve(vllm_config)
     shared_backend.choose(vllm_config)
+    spare_rows.reserve(vllm_config)
     return vllm_config
 
 
@@ -106,7 +108,7 @@ def _choose(engine_args: Any, name: Any, config: Any) -> None:
     if not isinstance(parsed, dict):
         raise ValueError(f"gap_policy_config must be a JSON object, not {config!r}")
     if name is None:
-        name = "query_aware" if "effort" in parsed else "span_aware"
+        name = next((_POLICY_OF_KEY[key] for key in parsed if key in _POLICY_OF_KEY), policies.default_name())
     cls = policies.find(name)
     # Built here too, so that a mistake stops the start before the model loads.
     policies.create(name, cls, parsed)
