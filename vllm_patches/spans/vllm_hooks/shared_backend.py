@@ -47,12 +47,15 @@ def problems_in_config(config: Any) -> Iterator[str]:
 
     model, attention, speculative = config.model_config, config.attention_config, config.speculative_config
     is_chosen = attention.backend is not None and attention.backend.name != "CUSTOM"
+    cache_scheme = getattr(config.quant_config, "kv_cache_scheme", None) or {}
     problems = {
         "the model has multi-head latent attention": model.use_mla,
         "the model has sliding windows": model.get_sliding_window()
         or getattr(model.hf_text_config, "attention_chunk_size", None)
         or getattr(model, "rswa_window", None),
         "the model attends to images in both directions": model.is_mm_prefix_lm,
+        # vLLM then demands a backend that takes such scales, whatever the type of the cache.
+        "the checkpoint has a KV scale for each head": cache_scheme.get("strategy") == "attn_head",
         "an attention backend has been chosen; leave out --attention-backend and its like": is_chosen
         or getattr(attention, "backend_per_kind", None),
         "the drafter of speculative decoding has KV of its own": speculative
