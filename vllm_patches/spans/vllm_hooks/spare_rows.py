@@ -19,5 +19,26 @@ def reserve(vllm_config: Any) -> None:
     if vllm_config.model_config.is_attention_free or any(support.in_config(vllm_config)):
         return
     config.max_num_active_seqs = config.max_num_active_seqs or config.max_num_seqs
-    num_rows = min(config.max_num_active_seqs + NUM_SPARE_ROWS, config.max_num_batched_tokens)
-    config.max_num_seqs = max(config.max_num_seqs, num_rows)
+    num_rows = min(config.max_num_active_seqs + NUM_SPARE_ROWS, _max_num_rows(vllm_config))
+    if num_rows > config.max_num_seqs:
+        config.max_num_seqs = num_rows
+        _resolve_graph_sizes_again(vllm_config)
+
+
+def _max_num_rows(vllm_config: Any) -> int:
+    """vLLM demands room in a step for a token of every row and, with LoRA, for every row's drafts too."""
+    num_drafts = vllm_config.num_speculative_tokens if vllm_config.lora_config else 0
+    return vllm_config.scheduler_config.max_num_batched_tokens // (1 + num_drafts)
+
+
+def _resolve_graph_sizes_again(vllm_config: Any) -> None:
+    """vLLM records the token counts of all its CUDA graphs, and a drafter's follow from `max_num_seqs`. The
+    engine's process works them out once more, and stops if they differ from the record.
+
+    Only the record is dropped. The sizes of the model's prefill and decode graphs stay as they were resolved
+    for the user's limit, so the spare rows, in which no request decodes, add none of those.
+    """
+    graphs = vllm_config.compilation_config
+    if graphs.cudagraph_capture_sizes and getattr(graphs, "decode_cudagraph_capture_request_sizes", None):
+        graphs.cudagraph_capture_sizes = graphs.max_cudagraph_capture_size = None
+        vllm_config.__post_init__()
