@@ -3,6 +3,7 @@ import pytest
 from tests.registry.toys import arm, toy
 from vllm_patches import Setting
 from vllm_patches.patches import BUILT_IN
+from vllm_patches.spans.settings import ALL
 
 
 def test_a_slip_in_the_prefix_gets_a_did_you_mean_too(registry, monkeypatch, log):
@@ -58,6 +59,22 @@ def test_the_built_in_patches_own_prefixes_are_checked(warnings_for, name, meant
     others = {"VLLM_V1_OUTPUT_PROC_CHUNK_SIZE": "1", "VLLM_AR_FLASHINFER_OTHER": "1"}
     [line] = warnings_for({name: "1", **others})
     assert line.endswith(f"{name} is not a setting and has no effect; did you mean {meant}?")
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        *((f"VLLM_PATCHES_SPAN_CACHE_{one.name.removeprefix('VLLM_V1_SPANS_')}", one.name) for one in ALL),
+        ("VLLM_PATCHES_SPAN_CACHE_AUDTI", "VLLM_V1_SPANS_AUDIT"),
+        ("VLLM_PATCHES_SPAN_CACHE_STRICT", "VLLM_PATCHES_STRICT"),
+        ("VLLM_PATCHES_SPAN_CACHE_ENABLE", "VLLM_PATCHES_SPAN_CACHE"),
+        ("VLLM_PATCHES_WORKSPACE_BUFFER_SIZE", "VLLM_AR_FLASHINFER_WORKSPACE_BUFFER_SIZE"),
+        ("VLLM_PATCHES_SPLITTING_OPS_EXTRA", "VLLM_PATCHES_EXTRA_SPLITTING_OPS"),
+    ],
+)
+def test_a_setting_written_behind_its_patchs_toggle_is_given_its_real_name(warnings_for, name, meant):
+    [line] = warnings_for({name: "1"})
+    assert line.endswith(f"did you mean {meant}?")
 
 
 def test_another_patch_gets_a_prefix_only_from_a_long_name_that_carries_its_own(warnings_for):

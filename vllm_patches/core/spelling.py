@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from vllm_patches.core.patch import Patch
+from vllm_patches.core.settings import GLOBAL
 
 # Prefixes stop short of a word's end, so that a slip there (a missing plural, say) is noticed too.
 _OWN_PREFIX = "VLLM_PATCH"
@@ -16,15 +17,12 @@ _ADDRESS_VARIABLE = re.compile(
 )
 
 
-def unknown_names(known: Collection[str], patches: Iterable[Patch]) -> Iterator[tuple[str, str | None]]:
+def unknown_names(known: Collection[str], patches: Collection[Patch]) -> Iterator[tuple[str, str | None]]:
     """Each variable that looks like one of ours and is not, with the one that it resembles, if any."""
     for name in _names_like_ours(patches):
         if name not in known and not _is_set_for_a_service(name):
-            from difflib import get_close_matches
-
             by_stem = {_stem(other): other for other in sorted(known)}
-            close = get_close_matches(_stem(name), by_stem, n=1, cutoff=0.5)
-            yield name, by_stem[close[0]] if close else None
+            yield name, _setting_behind_a_toggle(name, patches) or _closest(_stem(name), by_stem, cutoff=0.5)
 
 
 def service_variables(patches: Iterable[Patch]) -> set[str]:
@@ -41,6 +39,30 @@ def prefixes_of(patch: Patch) -> set[str]:
     word = patch.name[:_LETTERS_OF_LAST_WORD].upper()
     variables = (*patch.aliases, *(setting.name for setting in patch.settings))
     return {found[0] for name in variables if (found := re.match(rf"([^_]+_){{2,}}?{word}", name))}
+
+
+def _setting_behind_a_toggle(name: str, patches: Iterable[Patch]) -> str | None:
+    """Most of such a name is the toggle, which it would resemble. Only the rest says what was meant."""
+    for patch in patches:
+        if name.startswith(f"{patch.toggle}_"):
+            rest = name.removeprefix(f"{patch.toggle}_")
+            length = len(rest.split("_"))
+            by_words: dict[str, str] = {}
+            # Where two settings share words, the patch's own wins, and then the shorter.
+            for setting in (*GLOBAL, *sorted(patch.settings, key=lambda one: -len(one.name))):
+                words = setting.name.split("_")
+                by_words |= {"_".join(words[i : i + length]): setting.name for i in range(len(words))}
+            by_words |= dict.fromkeys(("ENABLE", "ENABLED"), patch.toggle)
+            if meant := _closest(rest, by_words, cutoff=0.75):
+                return meant
+    return None
+
+
+def _closest(text: str, names: Mapping[str, str], cutoff: float) -> str | None:
+    from difflib import get_close_matches
+
+    close = get_close_matches(text, names, n=1, cutoff=cutoff)
+    return names[close[0]] if close else None
 
 
 def _names_like_ours(patches: Iterable[Patch]) -> list[str]:
