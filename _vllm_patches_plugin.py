@@ -5,7 +5,6 @@ on a malformed setting, so that import has to happen in the call, and these func
 """
 
 import functools
-import os
 import sys
 from types import ModuleType
 from typing import Any
@@ -23,7 +22,7 @@ def cpu_platform() -> str | None:
     from vllm_patches_cpu import activate
 
     # vLLM calls platform plugins as it is imported: this package's only chance to run before `LLM()`.
-    _accept_gap_policy_arguments()
+    _accept_the_patches_arguments()
     return activate()
 
 
@@ -36,15 +35,12 @@ def command_line() -> int:
     return main()
 
 
-def _accept_gap_policy_arguments() -> None:
-    """Let `LLM(gap_policy_name=...)` work with no import of `vllm_patches`.
+def _accept_the_patches_arguments() -> None:
+    """Let a call such as `LLM(gap_policy_name=...)` work with no import of `vllm_patches`, patch on or off.
 
     `EngineArgs` refuses unknown arguments before it loads the plugin that would add ours. So a call that has
-    one of ours loads the plugins first. Every other call, and every other process, loads them as usual.
+    an unknown one loads the plugins first. Every other call, and every other process, loads them as usual.
     """
-    switches = ("VLLM_PATCHES_SPAN_CACHE", "VLLM_V1_SPANS_ENABLED", "VLLM_V1_SPANS_DISCOVER")
-    if not any(map(os.environ.get, switches)):
-        return
     import wrapt
 
     # The program is in the middle of importing one of these, and only the other's hook sees a whole module.
@@ -60,7 +56,7 @@ def _load_plugins_before_refusing(module: ModuleType) -> None:
 
     @functools.wraps(original)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        if not kwargs.keys().isdisjoint(("gap_policy_name", "gap_policy_config")):
+        if kwargs.keys() - engine_args.__dataclass_fields__.keys():
             from vllm.plugins import load_general_plugins
 
             before = engine_args.__init__

@@ -10,6 +10,7 @@ import wrapt.importer
 
 from vllm_patches.core import discovery
 from vllm_patches.core.registry import Registry
+from vllm_patches.core.registry import registry as own_registry
 
 SOURCES = {
     "vllm/__init__.py": "from vllm._version import __version__",
@@ -91,6 +92,7 @@ def site(tmp_path, monkeypatch):
     # Other tests may have imported the real vLLM, and the package's own registry is waiting for it.
     real = {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "vllm"}
     monkeypatch.setattr(wrapt.importer, "_post_import_hooks", {})
+    monkeypatch.setattr(own_registry._reimports, "watched", set())
     monkeypatch.syspath_prepend(tmp_path)
     site = Site(tmp_path)
     for name, source in SOURCES.items():

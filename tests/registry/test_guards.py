@@ -45,6 +45,30 @@ def test_on_an_unknown_or_newer_release_the_signature_decides(
     assert said in reason(registry)
 
 
+@pytest.mark.parametrize(
+    ("parameters", "wrapper", "said"),
+    [
+        ("key, chunk", lambda original, chunk: 1, "takes chunk as parameter 2, and the wrapper as 1"),
+        ("key, chunk", lambda original, chunk, *args: 1, "takes chunk as parameter 2"),
+        ("chunk, key", lambda original, chunk: 1, "requires key, which the wrapper cannot take"),
+        ("chunk, *, key", lambda original, *args: 1, "requires key"),
+        ("chunk", lambda original, chunk, count: 1, "has no parameter for the wrapper's count"),
+        ("chunk, key=None", lambda original, chunk: 1, ""),
+        ("chunk, key", lambda original, chunk, other_name: 1, ""),
+        ("chunk, *, key", lambda original, chunk, **kwargs: 1, ""),
+        ("key, chunk", lambda original, *args, **kwargs: 1, ""),
+    ],
+)
+def test_a_wrapper_that_the_originals_callers_could_not_call_is_unsupported(
+    registry, site, parameters, wrapper, said
+):
+    site.write("vllm/second.py", f"def _free({parameters}): ...")
+    arm(registry, toy(wrap("_free", "vllm.second", wrap=wrapper, params=["chunk"])))
+    second()
+    assert states(registry) == ["unsupported" if said else "applied"]
+    assert said in reason(registry)
+
+
 def test_the_version_comes_from_the_package_whatever_its_distribution_is_called(registry, site):
     site.set_version("0.20.0")
     site.write("vendor_vllm-7.0.dist-info/METADATA", "Name: vendor-vllm\nVersion: 7.0\n")

@@ -6,7 +6,7 @@ import sys
 import wrapt
 
 from vllm_patches.core import guards, imports
-from vllm_patches.core.install import Conflict, install, layers_of
+from vllm_patches.core.install import Conflict, install, is_in_place, layers_of
 from vllm_patches.core.log import logger
 from vllm_patches.core.patch import NotNeeded, Patch, Status, Target, Undo, Unsupported
 
@@ -15,6 +15,7 @@ class Application:
     def __init__(self, patch: Patch) -> None:
         self.patch = patch
         self.waiting = list(patch.targets)
+        self.reached: list[Target] = []
         self.notes: dict[str, str] = {}
         # Set by a patch that is in place, but has found that it cannot have its effect.
         self.without_effect: Status | None = None
@@ -35,6 +36,7 @@ class Application:
                 self._guard(version)
             # Picked one at a time, because changing a target can import a module and so re-enter here.
             while target := self._take_ready(just_imported):
+                self.reached.append(target)
                 self._changing.append(target)
                 try:
                     self._change(target, version, fresh=target.module == just_imported)
@@ -50,8 +52,14 @@ class Application:
         if self._stopped:
             self.revert()
 
+    def wait_again_for(self, module: str) -> None:
+        """The module has run again. Its old classes stay patched, since other modules may hold them."""
+        self.waiting += [target for target in self.reached if target.module == module]
+        self.reached = [target for target in self.reached if target.module != module]
+
     def revert(self) -> None:
         self.waiting.clear()
+        self.reached.clear()
         while self._undo:
             try:
                 self._undo.pop()()
@@ -106,6 +114,8 @@ class Application:
             parent, name, original = wrapt.resolve_path(sys.modules[target.module], target.attribute)
         except AttributeError:
             _absent(target, version)
+            return
+        if is_in_place(self.patch.name, target, parent, original):
             return
         try:
             if target.check:

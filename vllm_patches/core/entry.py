@@ -1,6 +1,7 @@
 """One registered patch: what the environment wants of it, and where it stands."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from vllm_patches.core import imports, settings
@@ -48,6 +49,11 @@ class Entry:
     @property
     def variables(self) -> tuple[str, ...]:
         return (*self.toggles, *(setting.name for setting in (self.patch.settings if self.patch else ())))
+
+    @property
+    def unclaimed_arguments(self) -> Sequence[str]:
+        is_applied = self.application and self.application.is_changing_vllm
+        return self.patch.arguments if self.patch and not is_applied else ()
 
     def read_configuration(self, enabled: bool) -> Configuration:
         """Changes nothing. A malformed setting raises; a patch whose own code raises has only failed."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from vllm_patches.core.imports import module_exists, search_path
 from vllm_patches.core.patch import Patch, Target, Unsupported
+from vllm_patches.core.signatures import signature_of, wrapper_misfit
 
 UPGRADE = "upgrade the patch, or use a vLLM release that it supports"
 
@@ -72,11 +73,21 @@ def may_be_absent(target: Target, version: str | None) -> bool:
 
 
 def check_signature(target: Target, original: Any) -> None:
-    if not target.params:
+    if not (target.params or target.wrap):
         return
     if isinstance(original, functools.cached_property):
         original = original.func
     function = getattr(original, "fget", None) or getattr(original, "__func__", original)
-    missing = [name for name in target.params if name not in inspect.signature(function).parameters]
-    if missing:
-        raise Unsupported(f"{target} has no parameter {', '.join(missing)}; {UPGRADE}")
+    # Without `params`, an original that does not tell its signature can still be wrapped.
+    signature = inspect.signature(function) if target.params else signature_of(function)
+    if signature and (problem := misfit(target, signature)):
+        raise Unsupported(f"{problem}; {UPGRADE}")
+
+
+def misfit(target: Target, original: inspect.Signature) -> str:
+    """Why the target cannot change a function with this signature. Empty if it can."""
+    if missing := [name for name in target.params if name not in original.parameters]:
+        return f"{target} has no parameter {', '.join(missing)}"
+    wrapper = signature_of(target.wrapper())
+    problem = wrapper_misfit(original, wrapper, target.params) if wrapper else ""
+    return problem and f"{target} {problem}"

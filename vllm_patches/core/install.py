@@ -2,9 +2,9 @@
 
 import functools
 import inspect
-import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 from vllm_patches.core import reach
@@ -59,10 +59,38 @@ class Layer:
 
 
 _stacks: dict[tuple[Any, str], list[Layer]] = {}
+# Layers on a module that has since been reloaded. They go on working for whoever imported them by name.
+_overwritten: list[Layer] = []
 
 
 def layers_of(patch: str) -> list[Layer]:
     return [layer for stack in _stacks.values() for layer in stack if layer.patch == patch and layer.active]
+
+
+def forget_names_of(module: object) -> None:
+    """A reload has bound the module's names anew, which is not another add-on replacing our wrappers."""
+    for key in [key for key in _stacks if key[0] is module]:
+        _overwritten.extend(_stacks.pop(key))
+
+
+def is_in_place(patch: str, target: Target, parent: Any, original: Any) -> bool:
+    """A module that runs again may take the target from another module, where it is changed already."""
+    for layer in (*layers_of(patch), *_overwritten):
+        if not (layer.active and layer.patch == patch and layer.target is target):
+            continue
+        if not isinstance(parent, ModuleType):
+            found = layer.parent is parent
+        elif target.edit:
+            found = layer.below is original and original is not vars(parent)
+        else:
+            found = callable(original) and _leads_to(original, layer.installed)
+        if found:
+            return True
+    return False
+
+
+def _leads_to(function: Any, ours: Any) -> bool:
+    return inspect.unwrap(function, stop=lambda one: one is ours) is ours
 
 
 def install(patch: str, target: Target, parent: Any, name: str, original: Any, *, fresh: bool) -> Undo:
@@ -79,7 +107,7 @@ def install(patch: str, target: Target, parent: Any, name: str, original: Any, *
     if target.replace:
         layer.installed = target.replace(original)
     else:
-        wrapper = pkgutil.resolve_name(target.wrap) if isinstance(target.wrap, str) else target.wrap
+        wrapper = target.wrapper()
         if not callable(wrapper):
             raise TypeError(f"{target}: wrap must be a function, not {wrapper!r}")
         layer.wrapper = layer.declared_wrapper = wrapper
@@ -87,7 +115,7 @@ def install(patch: str, target: Target, parent: Any, name: str, original: Any, *
     setattr(parent, name, layer.installed)
     stack.append(layer)
     layer.restore_aliases = follow_aliases(parent, original, layer.installed, fresh=fresh)
-    return functools.partial(_remove, parent, name, layer)
+    return functools.partial(_remove, stack, layer)
 
 
 def _edit(edit: Callable[[Any], Undo], stack: list[Layer], layer: Layer) -> Undo:
@@ -98,6 +126,7 @@ def _edit(edit: Callable[[Any], Undo], stack: list[Layer], layer: Layer) -> Undo
     stack.insert(0, layer)
 
     def undo() -> None:
+        layer.active = False
         stack.remove(layer)
         undo_edit()
 
@@ -131,10 +160,10 @@ def _wrap(original: Any, layer: Layer) -> Any:
     return layer.function
 
 
-def _remove(parent: Any, name: str, layer: Layer) -> None:
+def _remove(stack: list[Layer], layer: Layer) -> None:
     # A layer under another, ours or a stranger's, cannot be taken out. It passes calls through instead.
     layer.active = False
-    stack = _stacks[parent, name]
+    parent, name = layer.parent, layer.name
     while stack and not stack[-1].active and vars(parent).get(name) is stack[-1].installed:
         top = stack.pop()
         if top.inherited:

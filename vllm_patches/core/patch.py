@@ -1,5 +1,6 @@
 """What a patch is: a declaration that names its targets without importing them."""
 
+import pkgutil
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -60,6 +61,10 @@ class Target:
     def __str__(self) -> str:
         return f"{self.module}.{self.attribute}"
 
+    def wrapper(self) -> Callable[..., Any] | None:
+        """`wrap`, imported if it is given by name."""
+        return pkgutil.resolve_name(self.wrap) if isinstance(self.wrap, str) else self.wrap
+
 
 @dataclass(frozen=True, kw_only=True)
 class Patch:
@@ -72,6 +77,8 @@ class Patch:
     aliases: other names of the toggle.
     settings: its other variables, which are validated at once and made known to vLLM.
     implied_by: those of its settings that, when true, ask for it although its toggle is unset.
+    arguments: the keywords that it adds to `EngineArgs`, each also a flag. While it is not applied, they are
+        accepted and ignored with a warning.
     """
 
     name: str
@@ -86,6 +93,7 @@ class Patch:
     aliases: Sequence[str] = ()
     settings: Sequence[Setting[Any]] = ()
     implied_by: Sequence[Setting[bool]] = ()
+    arguments: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[a-z][a-z0-9_]*", self.name):
@@ -98,6 +106,7 @@ class Patch:
             "implied_by": Setting,
             "requires": str,
             "aliases": str,
+            "arguments": str,
         }
         for field, kind in kinds.items():
             items = getattr(self, field)

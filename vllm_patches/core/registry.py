@@ -1,12 +1,16 @@
 """The patches of this process: which are on, and when each gets its next chance to apply."""
 
+import sys
+from collections.abc import Collection
 from importlib.metadata import EntryPoint
 
-from vllm_patches.core import discovery, housekeeping, imports, settings, spelling
+from vllm_patches.core import arguments, discovery, housekeeping, imports, settings, spelling
 from vllm_patches.core.application import Application
 from vllm_patches.core.entry import BROKEN, Entry
+from vllm_patches.core.install import forget_names_of
 from vllm_patches.core.log import logger
 from vllm_patches.core.patch import Patch, Status
+from vllm_patches.core.reimports import Reimports
 
 
 class Registry:
@@ -15,6 +19,7 @@ class Registry:
         self._housekeeping: list[Application] = []
         self._housekeeping_for: object = None
         self._hooked: set[str] = set()
+        self._reimports = Reimports(self._on_reimport)
         self._warned: set[str] = set()
         self._unloaded: list[EntryPoint] | None = None
         self._armed = False
@@ -57,6 +62,7 @@ class Registry:
         for entry in reversed(self._entries.values()):
             entry.turn_off("revert_all() undid it; apply_all() arms it again")
         self._stop_keeping_house()
+        self._reimports.stop()
 
     def asked_for(self, name: str) -> bool:
         """Whether the user turned this patch on, as opposed to leaving it at its default."""
@@ -139,8 +145,22 @@ class Registry:
             self._stop_keeping_house()
             self._housekeeping_for = (names, enabled)
             self._housekeeping.append(Application(housekeeping.declare_variables(names)))
+            if any(patch.arguments for patch in self.patches):
+                stand_in = arguments.stand_in(self._unclaimed_arguments, self._warn_of_ignored_arguments)
+                self._housekeeping.append(Application(stand_in))
             if enabled:
                 self._housekeeping.append(Application(housekeeping.check_after_start(self.enforce_strict)))
+
+    def _unclaimed_arguments(self) -> list[str]:
+        return [name for entry in self._entries.values() for name in entry.unclaimed_arguments]
+
+    def _warn_of_ignored_arguments(self, given: Collection[str]) -> None:
+        for entry in self._entries.values():
+            if names := [name for name in entry.unclaimed_arguments if name in given]:
+                record = entry.status()
+                entry.warn_once(
+                    f"ignoring {', '.join(names)}", f"The patch is {record.state}: {record.reason}"
+                )
 
     def _stop_keeping_house(self) -> None:
         self._housekeeping_for = None
@@ -163,10 +183,20 @@ class Registry:
         # An import hook runs just before importlib marks the module as finished.
         self._advance(module if imports.is_half_built(module) else "")
 
+    def _on_reimport(self, module: str) -> None:
+        forget_names_of(sys.modules.get(module))
+        for application in self._applications():
+            application.wait_again_for(module)
+        self._on_import(module)
+
+    def _applications(self) -> list[Application]:
+        return [*self._housekeeping, *(e.application for e in self._entries.values() if e.application)]
+
     def _advance(self, just_imported: str = "") -> None:
         entries = list(self._entries.values())
-        for application in [*self._housekeeping, *(e.application for e in entries if e.application)]:
+        for application in self._applications():
             application.advance(just_imported)
+            self._reimports.watch(target.module for target in application.reached)
             for target in list(application.waiting):
                 self._hook(target.module)
         for entry in entries:

@@ -77,7 +77,8 @@ class WrapperWatch:
         return self.lost
 
     def _examine(self, method: _Method) -> None:
-        layer = next((one for one in layers_of(self._patch) if one.target == method.target), None)
+        layers = (one for one in layers_of(self._patch) if one.parent is method.parent)
+        layer = next((one for one in layers if one.target == method.target), None)
         if layer is None:
             return
         problem, in_front = layer.replaced(), [] if layer.is_outermost() else [vars(layer.parent)[layer.name]]

@@ -21,7 +21,8 @@ def add(namespace: dict[str, Any]) -> Undo:
     def undo() -> None:
         global _device, _view
         namespace["torch"] = _real
-        del _namespaces[namespace["__name__"]]
+        # A module that was imported again has been added twice.
+        _namespaces.pop(namespace["__name__"], None)
         if not _namespaces:
             _device = _view = None
 
