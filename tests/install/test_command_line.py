@@ -1,5 +1,6 @@
 import configparser
 import json
+from importlib.metadata import version
 
 import pytest
 
@@ -13,7 +14,7 @@ def test_status_imports_the_targets_and_its_json_is_all_that_stdout_holds(instal
     report = json.loads(done.stdout)
     patches = {patch["name"]: patch for patch in report["patches"]}
     assert list(report) == ["vllm", "patches"]
-    assert report["vllm"] == "0.35.0"
+    assert report["vllm"] == version("vllm")
     assert [patches[name]["state"] for name in SMALL_PATCHES] == ["applied"] * 3
     assert list(patches["workspace_buffer"]) == ["name", "state", "reason"]
     assert "vision encoder: 1GiB" in patches["workspace_buffer"]["reason"]

@@ -1,6 +1,7 @@
 """The README's commands as a user runs them: install, `vllm serve`, and `doctor`, which needs no vLLM."""
 
 import json
+from importlib.metadata import version
 
 import pytest
 
@@ -24,7 +25,7 @@ def test_the_readmes_command_reuses_documents_and_doctor_passes(
     with environment.serve(model, VLLM_PATCHES_SPAN_CACHE="1") as url:
         report = json.loads(without_vllm.run("vllm-patches", "doctor", "--url", url, "--json").stdout)
     checks = {check["name"]: check for check in report["checks"]}
-    assert (report["ok"], report["vllm"], report["model"]) == (True, "0.35.0", model)
+    assert (report["ok"], report["vllm"], report["model"]) == (True, version("vllm"), model)
     assert [checks[name]["state"] for name in CHECKS] == ["pass"] * len(CHECKS)
     assert checks["reuse"]["figures"] == {"reused_tokens": 936, "moved_tokens": 936}
     assert checks["chat"]["state"] == ("pass" if chat_template else "skip")

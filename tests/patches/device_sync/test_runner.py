@@ -157,7 +157,7 @@ def structured_outputs_on(name):
     return str(worker.device), calls
 
 
-@only_on(">=0.35")
+@only_on("==0.35.*")
 @pytest.mark.parametrize(
     ("name", "expected"), [("cpu", ("cpu", [])), ("toy", ("toy:3", ["Stream", "Stream.synchronize"]))]
 )
@@ -198,6 +198,23 @@ def copy_out_on_cpu():
 def test_the_copy_stream_works_with_the_main_stream_on_a_cpu():
     assert stock(copy_out_on_cpu).error
     assert patched(copy_out_on_cpu).value is True
+
+
+def event_of_prompt_embeddings_on_cpu():
+    import torch
+
+    with runner_on(torch.device("cpu")):
+        from vllm.v1.worker.gpu.model_states import prompt_embeds
+
+        event = prompt_embeds.torch.Event()
+        event.record()
+        return event.query()
+
+
+@only_on(">=0.36")
+def test_prompt_embeddings_can_record_their_event_on_a_cpu():
+    assert stock(event_of_prompt_embeddings_on_cpu).error
+    assert patched(event_of_prompt_embeddings_on_cpu).value is True
 
 
 def event_on_toy():

@@ -129,6 +129,12 @@ def kimi_drafter_buffer():
     return module._cake_workspace("cuda")
 
 
+def zaya_buffer():
+    module = importlib.import_module("vllm.models.zaya.nvidia.single_forward_attention")
+    with mock.patch("flashinfer.utils.get_device_sm_count", return_value=132):
+        return module._ensure_trtllm_buffers("cuda", 16, 8)[0]
+
+
 def step5_buffer():
     """The one that FlashInfer's real wrapper ends up with."""
     import torch

@@ -22,9 +22,11 @@ def kv_cache_budget(uses_flashinfer, kv_cache_memory_bytes=None, extensible=Fals
     instance.init_snapshot = SimpleNamespace(free_memory=24 * 1024 * MIB, total_memory=24 * 1024 * MIB)
     instance.model_runner.model_memory_usage = 0
     instance._scoped_allocator_max_split = mock.MagicMock()
+    instance._reserve_dbo_workspaces = mock.MagicMock()
     profiling = mock.MagicMock()
     measured = profiling().__enter__()
     measured.non_kv_cache_memory, measured.after_profile.free_memory = 17 * 1024 * MIB, 7 * 1024 * MIB
+    measured.transient_peak_headroom = 0
     with (
         mock.patch.dict(
             vars(gpu_worker), memory_profiling=profiling, maybe_rocm_profiling_fallback=lambda _: None

@@ -28,6 +28,7 @@ from tests.patches.workspace_buffer.allocations import (
     step5_buffer,
     trtllm_buffer,
     vision_encoder_buffer,
+    zaya_buffer,
 )
 
 
@@ -49,6 +50,7 @@ OTHER_BUFFERS = [
     on(">=0.23", deepseek_v4_buffer),
     on(">=0.34", kimi_drafter_buffer),
     on(">=0.33", step5_buffer),
+    on(">=0.36", zaya_buffer),
 ]
 
 

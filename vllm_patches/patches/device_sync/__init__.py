@@ -11,6 +11,7 @@ from vllm_patches.patches.device_sync import followers
 _V1 = "vllm.v1.worker.gpu_model_runner"
 _V2_PARTS = "vllm.v1.worker.gpu"
 _V2 = f"{_V2_PARTS}.model_runner"
+_GRAMMARS = f"{_V2_PARTS}.structured_outputs"
 
 
 def _method(module: str, attribute: str, wrapper: str, versions: str, **options: Any) -> Target:
@@ -31,6 +32,12 @@ def _unless_portable(sync_device: Any) -> None:
         raise NotNeeded("vLLM's _sync_device no longer calls torch.cuda")
 
 
+def _if_it_has_a_device(constructor: Any) -> None:
+    """For a build from source, whose number does not say which side of the change it is on."""
+    if "device" not in inspect.signature(constructor).parameters:
+        raise NotNeeded("vLLM's structured outputs no longer have a stream")
+
+
 def _note_what_is_gone(constructor: Any) -> None:
     if not module_exists(_V1):
         gone = "not_needed: vLLM no longer has _sync_device or _init_device_properties"
@@ -43,7 +50,7 @@ PATCH = Patch(
     upstream="https://github.com/vllm-project/vllm/pull/20698",
     remove_when="the runner takes no stream or event from torch.cuda",
     versions=">=0.10",
-    tested="0.35.0",
+    tested="0.36.0",
     targets=[
         _constructor(_V1, "GPUModelRunner", "<0.34"),
         _method(_V1, "GPUModelRunner._sync_device", "sync_device", "<0.34", check=_unless_portable),
@@ -56,8 +63,11 @@ PATCH = Patch(
         _streams_of(f"{_V2_PARTS}.buffer_utils", ">=0.14,<0.17"),
         _streams_of(f"{_V2_PARTS}.spec_decode.utils", ">=0.16"),
         _streams_of(f"{_V2_PARTS}.spec_decode.adaptive_verification", ">=0.28"),
-        _constructor(f"{_V2_PARTS}.structured_outputs", "StructuredOutputsWorker", ">=0.16", optional=True),
-        _streams_of(f"{_V2_PARTS}.structured_outputs", ">=0.16"),
+        _streams_of(f"{_V2_PARTS}.model_states.prompt_embeds", ">=0.36"),
+        _constructor(
+            _GRAMMARS, "StructuredOutputsWorker", ">=0.16,<0.36", optional=True, check=_if_it_has_a_device
+        ),
+        _streams_of(_GRAMMARS, ">=0.16,<0.36"),
         _constructor(f"{_V2_PARTS}.pp_utils", "PPHandler", ">=0.23", optional=True),
         _streams_of(f"{_V2_PARTS}.pp_utils", ">=0.23"),
         _streams_of(f"{_V2_PARTS}.ubatch_utils", ">=0.30"),

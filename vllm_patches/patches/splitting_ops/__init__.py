@@ -10,7 +10,7 @@ PATCH = Patch(
     upstream="https://github.com/baidu/vLLM-Kunlun/pull/329",
     remove_when="vLLM takes both spellings, and lets a list add to its defaults",
     versions=">=0.10.1",
-    tested="0.35.0",
+    tested="0.36.0",
     settings=[EXTRA_OPS],
     targets=[
         Target(

@@ -12,7 +12,7 @@ PATCH = Patch(
     upstream="https://github.com/intel/auto-round/pull/1259",
     remove_when="vLLM sizes each workspace from what FlashInfer says that it needs",
     versions=">=0.10",
-    tested="0.35.0",
+    tested="0.36.0",
     requires=["flashinfer"],
     default=lambda: SIZE.read() > 0,
     settings=[SIZE],

@@ -37,6 +37,7 @@ def _buffer(label: str, module: str, attribute: str, versions: str = "", **chang
 GETTER, _BUILDER = "_get_workspace_buffer", "MLACommonMetadataBuilder.__init__"
 _DENSE, _SPARSE = f"{_MLA}.flashinfer_mla", f"{_MLA}.flashinfer_mla_sparse"
 _DSV4 = "_FLASHINFER_DSV4_WORKSPACE_BUFFER_SIZE"
+_DSV4_MODULE = f"{_MODELS}.deepseek_v4.nvidia.flashinfer_sparse"
 
 # fmt: off
 TARGETS = (
@@ -61,7 +62,8 @@ TARGETS = (
             ">=0.17"),
     _buffer("DASH attention", "vllm.v1.attention.ops.dash_attention", "_workspace", ">=0.34",
             wrap=sizing.raise_cached_tensor),
-    _buffer("DeepSeek V4", f"{_MODELS}.deepseek_v4.nvidia.flashinfer_sparse", _DSV4, ">=0.23"),
+    _buffer("DeepSeek V4", _DSV4_MODULE, _DSV4, ">=0.23,<0.36"),
+    _buffer("DeepSeek V4", _DSV4_MODULE, "_flashinfer_dsv4_workspace_bytes", ">=0.36"),
     _buffer("DeepSeek V4.1", f"{_MODELS}.deepseek_v41.nvidia.flashinfer_sparse", _DSV4, ">=0.30,<0.34"),
     _buffer("Kimi K3 drafter", f"{_MODELS}.kimi_k3.nvidia.specialized_decode.drafter.attention",
             "CAKE_WORKSPACE_BYTES", ">=0.34"),
@@ -69,5 +71,6 @@ TARGETS = (
             ">=0.35"),
     _buffer("Step5", f"{_MODELS}.step5.nvidia.flashinfer_sparse", "Step5FlashInferSparse.__init__", ">=0.33",
             wrap=sizing.raise_step5_workspace),
+    _buffer("Zaya", f"{_MODELS}.zaya.nvidia.single_forward_attention", "_TRTLLM_WS_BYTES", ">=0.36"),
 )
 # fmt: on
