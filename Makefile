@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-gpu lint matrix compatibility clients
+.PHONY: setup demo test test-gpu lint matrix compatibility newest clients
 
 setup: $(READY)
 
@@ -39,3 +39,7 @@ compatibility: $(READY)
 
 matrix: $(READY) $(if $(RELEASES),,compatibility)
 	$(BIN)/python -m tools.matrix $(RELEASES)
+
+newest: $(READY)
+	$(BIN)/python -m tools.newest $(if $(RELEASE),--release=$(RELEASE)) $(if $(TESTED),--tested=$(TESTED)) \
+		$(if $(DIFF),--diff) $(ARGS)

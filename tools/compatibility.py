@@ -12,12 +12,14 @@ from pathlib import Path
 from tools.releases import INSTALLS, SOURCES
 from tools.source_tree import SourceTree
 from vllm_patches import Patch, Target
-from vllm_patches.core.guards import in_range, is_declared_for, release_of
+from vllm_patches.core.guards import in_range, is_declared_for, misfit, release_of
+from vllm_patches.core.signatures import call_misfit, without_first
 from vllm_patches.patches import BUILT_IN, span_cache
 from vllm_patches.spans.vllm_hooks import interfaces
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "compatibility.md"
 MARKER = "<!-- `make compatibility` writes everything below this line. -->\n"
+SOURCES_FOLDER = Path(tempfile.gettempdir(), "vllm-src")
 # Whatever this machine is, the wheels are the same ones.
 PLATFORMS = ("manylinux1", *(f"manylinux_2_{glibc}" for glibc in (24, 28, 31, 34, 35)))
 
@@ -47,21 +49,37 @@ def check(patch: Patch, release: str, source: SourceTree) -> Fit:
                 fit.problems.append(f"{target} does not exist")
         elif missing := [name for name in target.params if name not in source.parameters(definition)]:
             fit.problems.append(f"{target} has no parameter {', '.join(missing)}")
+        elif (signature := source.signature(definition)) and (problem := misfit(target, signature)):
+            fit.problems.append(problem)
         else:
             fit.found.append(target)
     if patch is span_cache.PATCH:
-        fit.problems += missing_attributes(interfaces.VLLM_CLASSES, source)
+        fit.problems += missing_attributes(described_in(release), source)
     return fit
+
+
+def described_in(release: str) -> dict[type, str]:
+    """From each of the span cache's Protocols that holds for a release to the class that it describes."""
+    number, classes = release_of(release), interfaces.VLLM_CLASSES
+    return {
+        one: classes[one] for one in classes if not number or in_range(number, interfaces.VLLM_VERSIONS[one])
+    }
 
 
 def missing_attributes(classes: Mapping[type, str], source: SourceTree) -> list[str]:
     """`classes` maps each Protocol to the class of vLLM that it describes."""
     problems = []
     for protocol, path in classes.items():
-        definition = source.find(*path.split(":"))
-        names = interfaces.attributes_of(protocol)
-        missing = [name for name in names if not (definition and source.has_attribute(definition, name))]
-        problems += [f"{path} has no attribute {name}" for name in missing]
+        module, owner = path.split(":")
+        private_methods = interfaces.private_methods_of(protocol)
+        for name in interfaces.attributes_of(protocol):
+            definitions = source.definitions(module, f"{owner}.{name}")
+            if not definitions:
+                problems.append(f"{path} has no attribute {name}")
+                continue
+            signature = source.signature(definitions[0]) if name in private_methods else None
+            if signature and (problem := call_misfit(without_first(signature), private_methods[name])):
+                problems.append(f"{path} has no method {name}{problem}")
     return problems
 
 
@@ -88,7 +106,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def tables(fits: dict[str, list[Fit]]) -> str:
     def tests_of(release: str) -> str:
-        return f"`{INSTALLS[release].pytest_arguments[0]}`" if release in INSTALLS else ""
+        return ", ".join(f"`{suite[0]}`" for suite in INSTALLS[release].suites) if release in INSTALLS else ""
 
     by_release = table(
         ["vLLM", *(f"`{patch.name}`" for patch in BUILT_IN), "`make matrix` runs"],
@@ -103,8 +121,9 @@ def tables(fits: dict[str, list[Fit]]) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    default = Path(tempfile.gettempdir(), "vllm-src")
-    parser.add_argument("--sources", type=Path, default=default, help="where the releases' sources are kept")
+    parser.add_argument(
+        "--sources", type=Path, default=SOURCES_FOLDER, help="where the releases' sources are kept"
+    )
     sources = parser.parse_args().sources
 
     fits = {}

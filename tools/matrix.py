@@ -1,38 +1,28 @@
-"""Runs the tests in real installs of several vLLM releases, one at a time. Each takes about 9 GB."""
+"""Runs the tests in real installs of several vLLM releases, one at a time."""
 
 import argparse
-import os
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+from tools.environments import Environment
 from tools.releases import INSTALLS
-
-ROOT = Path(__file__).resolve().parents[1]
 
 
 def run_on(release: str) -> str:
     run = INSTALLS[release]
     with tempfile.TemporaryDirectory(prefix=f"vllm-{release}-") as folder:
-        python = f"{folder}/venv/bin/python"
-        uv = [sys.executable, "-m", "uv", "--quiet"]
-        tools = ("pytest", "pytest-timeout", "hypothesis")
-        steps = {
-            "venv": [*uv, "venv", "--python", sys.executable, f"{folder}/venv"],
-            "install": [*uv, "pip", "install", "--python", python, f"vllm=={release}", *run.requirements],
-            "tests": [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *run.pytest_arguments],
-        }
-        steps["install"] += [*tools, "--editable", str(ROOT)]
-        # Caches go with the install. Without bytecode, each new process would compile torch and vLLM again.
-        caches = {"UV_CACHE_DIR": f"{folder}/uv", "VLLM_CACHE_ROOT": f"{folder}/vllm"}
-        environment = {**os.environ, **caches, "PYTHONDONTWRITEBYTECODE": ""}
-        for name, command in steps.items():
-            print(f"vLLM {release}: {name}", flush=True)
-            if subprocess.run(command, cwd=ROOT, env=environment).returncode:
-                return f"FAILED ({name})"
-    return "passed"
+        environment = Environment(Path(folder))
+        print(f"vLLM {release}: install", flush=True)
+        if not environment.install(release, run.requirements):
+            return "FAILED (install)"
+        failed = []
+        for suite in run.suites:
+            print(f"vLLM {release}: {suite[0]}", flush=True)
+            if not environment.passes(suite):
+                failed.append(suite[0])
+    return f"FAILED ({', '.join(failed)})" if failed else "passed"
 
 
 def main() -> int:

@@ -5,7 +5,9 @@ import functools
 import importlib.util
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from inspect import Parameter, Signature
 from pathlib import Path
+from typing import Any, TypeGuard
 
 
 @dataclass(frozen=True)
@@ -28,17 +30,34 @@ class SourceTree:
             found = self._member(found, name) if found else None
         return found
 
-    def has_attribute(self, definition: Definition, name: str) -> bool:
-        """Whether a class or a base of it defines the name, has it as a field, or sets it on self."""
-        fields = [
-            line.target for line in getattr(definition.node, "body", ()) if isinstance(line, ast.AnnAssign)
+    def definitions(self, module: str, attribute: str) -> list[Definition]:
+        """What `find` gives. Failing that, where a class has the name as a field or sets it on self."""
+        if found := self.find(module, attribute):
+            return [found]
+        owner, _, name = attribute.rpartition(".")
+        scope = self.find(module, owner) if owner else None
+        return self._assignments(scope, name) if scope else []
+
+    def signature(self, definition: Definition) -> Signature | None:
+        """A function's, without annotations. Each default is its text."""
+        if not is_function(definition.node):
+            return None
+        args = definition.node.args
+        defaults = [None] * (len(args.posonlyargs + args.args) - len(args.defaults)) + args.defaults
+        listed: list[tuple[ast.arg | None, Any]] = [
+            *((one, Parameter.POSITIONAL_ONLY) for one in args.posonlyargs),
+            *((one, Parameter.POSITIONAL_OR_KEYWORD) for one in args.args),
+            (args.vararg, Parameter.VAR_POSITIONAL),
+            *((one, Parameter.KEYWORD_ONLY) for one in args.kwonlyargs),
+            (args.kwarg, Parameter.VAR_KEYWORD),
         ]
-        stores = (node for node in ast.walk(definition.node) if isinstance(node, ast.Attribute))
-        fields += [node for node in stores if isinstance(node.ctx, ast.Store)]
-        return (
-            self._member(definition, name) is not None
-            or not {name, f"self.{name}"}.isdisjoint(map(ast.unparse, fields))
-            or any(self.has_attribute(base, name) for base in self._bases(definition))
+        pairs = zip(listed, [*defaults, None, *args.kw_defaults, None], strict=True)
+        return Signature(
+            [
+                Parameter(one.arg, kind, default=_Text(ast.unparse(default)) if default else Parameter.empty)
+                for (one, kind), default in pairs
+                if one
+            ]
         )
 
     def parameters(self, definition: Definition) -> Sequence[str]:
@@ -49,9 +68,17 @@ class SourceTree:
         if isinstance(node, ast.ClassDef):
             constructor = self._member(definition, "__init__")
             return self.parameters(constructor) if constructor else ()
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        if is_function(node):
             return [argument.arg for argument in ast.walk(node.args) if isinstance(argument, ast.arg)]
         return ()
+
+    def _assignments(self, scope: Definition, name: str) -> list[Definition]:
+        body = getattr(scope.node, "body", ())
+        fields = [
+            line for line in body if isinstance(line, ast.AnnAssign) and ast.unparse(line.target) == name
+        ]
+        own = [Definition(scope.module, line) for line in (*fields, *_set_on_self(scope.node).get(name, ()))]
+        return own or [one for base in self._bases(scope) for one in self._assignments(base, name)]
 
     def _file(self, module: str) -> Path | None:
         path = self.root.joinpath(*module.split("."))
@@ -87,6 +114,26 @@ class SourceTree:
         if submodule := self._file(f"{source}.{name}"):
             return Definition(f"{source}.{name}", _parse(submodule))
         return self.find(source, name) if self._file(source) else Definition(importer, node)
+
+
+class _Text(str):
+    __repr__ = str.__str__
+
+
+def is_function(node: ast.AST) -> TypeGuard[ast.FunctionDef | ast.AsyncFunctionDef]:
+    return isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+
+
+@functools.cache
+def _set_on_self(scope: ast.AST) -> dict[str, list[ast.AST]]:
+    """By attribute, the statements that assign to it."""
+    found: dict[str, list[ast.AST]] = {}
+    for line in ast.walk(scope):
+        if isinstance(line, ast.Assign | ast.AnnAssign | ast.AugAssign):
+            for node in ast.walk(line):
+                if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                    found.setdefault(ast.unparse(node).removeprefix("self."), []).append(line)
+    return found
 
 
 @functools.cache

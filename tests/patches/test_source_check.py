@@ -32,6 +32,21 @@ def test_the_check_names_an_attribute_that_a_class_has_lost():
     assert found == [f"{scheduler} has no attribute renamed_since"]
 
 
+def test_the_check_reads_the_parameters_of_private_methods_and_of_wrapped_ones(tmp_path):
+    class Expected:
+        def _free_chunk(self, chunk): ...
+
+    def wrapper(original, tier, chunk): ...
+
+    (tmp_path / "tiers.py").write_text("class Tier:\n    def _free_chunk(self, key, chunk): ...")
+    assert missing_attributes({Expected: "tiers:Tier"}, SourceTree(tmp_path)) == [
+        "tiers:Tier has no method _free_chunk(chunk), which has become (key, chunk)"
+    ]
+    target = Target("tiers", "Tier._free_chunk", wrap=wrapper, params=["chunk"])
+    fit = check(Patch(name="toy", purpose="A toy.", targets=[target]), "0.36.0", SourceTree(tmp_path))
+    assert fit.problems == [f"{target} takes chunk as parameter 3, and the wrapper as 2"]
+
+
 @pytest.mark.parametrize("patch", BUILT_IN, ids=lambda patch: patch.name)
 def test_every_declared_target_is_in_the_source(patch):
     assert fit_of(patch).problems == []

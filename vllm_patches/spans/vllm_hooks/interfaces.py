@@ -4,10 +4,12 @@ Each Protocol stands for one of vLLM's classes. mypy checks the hooks against it
 objects against it at its start, and `make compatibility` checks the source of every release.
 """
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping, MutableSequence, Sequence
 from enum import Enum
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from vllm_patches.core.signatures import call_misfit, signature_of, without_first
 from vllm_patches.spans.planning.step import Blocks
 from vllm_patches.spans.store.pool import Block
 
@@ -16,13 +18,19 @@ if TYPE_CHECKING:
 
 T = TypeVar("T", bound=type)
 
-# From each Protocol to vLLM's class, as "module:Class".
+_OFFLOADING_SCHEDULER = (
+    "vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler:OffloadingConnectorScheduler"
+)
+_RAM_TIER = "vllm.v1.kv_offload.cpu.manager:CPUOffloadingManager"
+
+# From each Protocol to vLLM's class, as "module:Class", and to the releases in which it is so (empty: all).
 VLLM_CLASSES: dict[type, str] = {}
+VLLM_VERSIONS: dict[type, str] = {}
 
 
-def describes(vllm_class: str) -> Callable[[T], T]:
+def describes(vllm_class: str, versions: str = "") -> Callable[[T], T]:
     def record(protocol: T) -> T:
-        VLLM_CLASSES[protocol] = vllm_class
+        VLLM_CLASSES[protocol], VLLM_VERSIONS[protocol] = vllm_class, versions
         return protocol
 
     return record
@@ -33,14 +41,26 @@ def attributes_of(protocol: type) -> list[str]:
     return [*vars(protocol).get("__annotations__", ()), *methods]
 
 
+def private_methods_of(protocol: type) -> dict[str, inspect.Signature]:
+    """With their parameters after `self`. vLLM changes those freely, so they are checked with the name."""
+    names = (name for name in attributes_of(protocol) if name.startswith("_") and name in vars(protocol))
+    return {name: without_first(inspect.signature(vars(protocol)[name])) for name in names}
+
+
 def missing_attributes(*pairs: tuple[type, object]) -> list[str]:
-    """For pairs of a Protocol and an object, what each object lacks, as "Class.attribute"."""
-    return [
-        f"{type(instance).__name__}.{name}"
-        for protocol, instance in pairs
-        for name in attributes_of(protocol)
-        if not hasattr(instance, name)
-    ]
+    """For pairs of a Protocol and an object, what each object lacks, as "Class.attribute".
+
+    A private method whose parameters have changed is followed by the expected ones and its own.
+    """
+    missing = []
+    for protocol, instance in pairs:
+        owner = type(instance).__name__
+        missing += [f"{owner}.{name}" for name in attributes_of(protocol) if not hasattr(instance, name)]
+        for name, expected in private_methods_of(protocol).items():
+            found = signature_of(getattr(instance, name, None))
+            if found and (problem := call_misfit(found, expected)):
+                missing.append(f"{owner}.{name}{problem}")
+    return missing
 
 
 @describes("vllm.sampling_params:SamplingParams")
@@ -245,23 +265,27 @@ class OffloadingConfig(Protocol):
     kv_group_configs: Sequence[object]
 
 
+@describes(_OFFLOADING_SCHEDULER)
 class OffloadingScheduler(Protocol):
     config: OffloadingConfig
     manager: object
 
 
+@describes(_OFFLOADING_SCHEDULER, ">=0.33")
 class LockingOffloadingScheduler(Protocol):
     """In the releases that hold the tiers' lock through a step."""
 
     def _release_step(self) -> None: ...
 
 
+@describes(_RAM_TIER, ">=0.36")
 class RamTier(Protocol):
     _policy: Any
 
     def _invalidate(self, keys: Iterable[bytes]) -> None: ...
 
 
+@describes(_RAM_TIER, "<0.36")
 class OlderRamTier(Protocol):
     """Before vLLM 0.36."""
 
