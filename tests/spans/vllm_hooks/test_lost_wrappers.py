@@ -11,18 +11,21 @@ import pytest
 
 import vllm_patches
 from tests.spans.helpers import Case, counter, doc, engine, scheduler_of, text
+from vllm_patches.core import guards
 from vllm_patches.spans.vllm_hooks import targets
 
 CASE = Case.of(text(0, 23), doc(1, 100), doc(2, 77), text(5, 9))
 STRICT = {"VLLM_PATCHES_STRICT": "1"}
-BY_NAME = {target.attribute: target for target in targets.ALL}
+VLLM = guards.vllm_version()
+# Some targets are only in some releases.
+BY_NAME = {target.attribute: target for target in targets.ALL if guards.is_declared_for(target, VLLM)}
 # Without this one there is no counter.
 UNCOUNTED = ("StatLoggerManager.__init__",)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def every_module(real_vllm):
-    for target in targets.ALL:
+    for target in BY_NAME.values():
         importlib.import_module(target.module)
 
 
@@ -82,7 +85,7 @@ def test_a_wrapper_replaced_after_the_start(tiny, reference, log, name):
 
 IN_A_STEP = [
     "Scheduler.schedule",
-    "Scheduler._reserve_prefill_lookahead",
+    next(name for name, target in BY_NAME.items() if target.wrap.endswith(":size_step")),
     "Scheduler._update_after_schedule",
     "Scheduler._free_request",
     "KVCacheManager.allocate_slots",
