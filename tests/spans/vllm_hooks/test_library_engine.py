@@ -36,6 +36,7 @@ def http(*llms):
         ),
         renderer=SimpleNamespace(tokenizer=tokenizer, _executor=None),
         model_config=llms[0].llm_engine.model_config,
+        errored=False,
     )
     routes.add_to(app)
     return TestClient(app)

@@ -10,6 +10,7 @@ import numpy as np
 from vllm_patches.spans.discovery import choice, fingerprints, history, runs
 from vllm_patches.spans.discovery.boundaries import Boundaries, Vocabulary
 from vllm_patches.spans.discovery.history import History, Run
+from vllm_patches.spans.discovery.parts import LongParts
 from vllm_patches.spans.discovery.prefixes import Prefixes
 from vllm_patches.spans.discovery.taught import Taught
 from vllm_patches.spans.planning.intervals import subtract
@@ -21,12 +22,14 @@ class Prompt(NamedTuple):
     tenant: stands for the salt and the LoRA adapter.
     prefix_hit: how many of the tokens vLLM's prefix cache has.
     media: where the placeholder tokens of each image start and end, and a hash of the image.
+    long_parts: chat parts that the front end has marked for their length.
     """
 
     tenant: bytes
     token_ids: Sequence[int]
     prefix_hit: int = 0
     media: Sequence[tuple[int, int, str]] = ()
+    long_parts: Sequence[Marked] = ()
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Index:
     def forget_prompts(self) -> None:
         """Taught documents stay."""
         self._history, self._prefixes = History(self._capacity), Prefixes(self._capacity // 8)
+        self._long_parts = LongParts()
 
     def teach(self, tenant: bytes, token_ids: Sequence[int]) -> None:
         """From now on, a prompt that holds this document has it as a span. It is given without the anchor."""
@@ -76,9 +80,12 @@ class Index:
             self._history.add(tenant, tokens, windows, found + whole, num_seen)
             new = _from(first, [*taught, *(Marked(run.start, run.end) for run in found)], prompt.token_ids)
         new = new[: MAX_SPANS - len(earlier)]
-        if probe_effort is None:
-            return Sighting([*earlier, *new], hashes)
-        return Sighting(choice.worth_using(earlier, new, len(tokens), first, probe_effort), hashes)
+        spans = [*earlier, *new]
+        if probe_effort is not None:
+            spans = choice.worth_using(earlier, new, len(tokens), first, probe_effort)
+        if prompt.long_parts:
+            spans = self._long_parts.merge(tenant, prompt.token_ids, prompt.long_parts, spans)
+        return Sighting(spans, hashes)
 
     def record(self, sighting: Sighting, is_spliced: bool) -> None:
         self._prefixes.add(sighting.prefix_hashes, sighting.spans if is_spliced else ())

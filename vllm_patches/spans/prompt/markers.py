@@ -14,9 +14,10 @@ MAX_SPANS = 4096
 STARTS, CROSS_STARTS, GAP_LENGTH = "span_starts", "cross_span_starts", "gap_length"
 SWITCH = "span_cache"
 PUBLIC_KEYS = (STARTS, CROSS_STARTS, GAP_LENGTH, SWITCH)
-# Set by the front end, never by a client: each span's `head` and `tail`, and why the request runs exactly.
-EDGES, FALLBACK = "_span_edges", "_span_fallback"
-KEYS = frozenset((*PUBLIC_KEYS, EDGES, FALLBACK))
+# Set by the front end, never by a client: each span's `head` and `tail`, why the request runs exactly, and
+# whether its spans were marked for their length alone.
+EDGES, FALLBACK, AUTOMATIC = "_span_edges", "_span_fallback", "_span_automatic"
+KEYS = frozenset((*PUBLIC_KEYS, EDGES, FALLBACK, AUTOMATIC))
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Markers:
     spans: list[Marked] = field(default_factory=list)
     gap_length: int | None = None
     fallback: FallbackReason | None = None
+    are_automatic: bool = False
 
 
 def read(extra_args: Mapping[str, object], prompt_length: int) -> Markers:
@@ -53,7 +55,8 @@ def read(extra_args: Mapping[str, object], prompt_length: int) -> Markers:
         Marked(start, boundaries[bisect.bisect_right(boundaries, start)], head, tail)
         for start, (head, tail) in zip(starts, edges or [((), ())] * len(starts), strict=True)
     ]
-    return Markers(spans, _gap_length(extra_args, prompt_length), _fallback(extra_args))
+    are_automatic = bool(extra_args.get(AUTOMATIC))
+    return Markers(spans, _gap_length(extra_args, prompt_length), _fallback(extra_args), are_automatic)
 
 
 def is_turned_off(extra_args: Mapping[str, object]) -> bool:
@@ -79,6 +82,8 @@ def write(markers: Markers) -> dict[str, object]:
         keys[GAP_LENGTH] = markers.gap_length
     if markers.fallback:
         keys[FALLBACK] = markers.fallback.label
+    if markers.are_automatic:
+        keys[AUTOMATIC] = True
     return keys
 
 

@@ -33,11 +33,17 @@ def add_request(cache: "SpanCache", index: Index, request: interfaces.Request) -
         given = markers.read(adapter.extra_args, adapter.num_prompt_tokens)
     except (TypeError, ValueError):
         return False
-    if given.spans or given.fallback or markers.is_turned_off(adapter.extra_args):
+    if (
+        (given.spans and not given.are_automatic)
+        or given.fallback
+        or markers.is_turned_off(adapter.extra_args)
+    ):
         return False
     coordinator = cache.scheduler.kv_cache_manager.coordinator
     prefix_hit = coordinator.find_longest_cache_hit(request.block_hashes, adapter.num_prompt_tokens - 1)[1]
-    prompt = Prompt(admission.tenant(adapter), adapter.prompt_token_ids, prefix_hit, adapter.media)
+    prompt = Prompt(
+        admission.tenant(adapter), adapter.prompt_token_ids, prefix_hit, adapter.media, given.spans
+    )
     policy = admission.policy if given.gap_length is None else None
     sighting = index.see(prompt, policy.effort if isinstance(policy, QueryAware) else None)
     plan = None

@@ -65,7 +65,9 @@ def _combine(prompt: dict[str, Any], keys: Mapping[str, object]) -> Markers:
     if from_chat is None:
         return by_index
     if not by_index.spans and not by_index.fallback:
-        return dataclasses.replace(from_chat.markers, gap_length=by_index.gap_length)
+        return dataclasses.replace(
+            from_chat.markers, gap_length=by_index.gap_length, are_automatic=not from_chat.asked_for
+        )
     if from_chat.asked_for:
         raise ValueError(f"give {markers.STARTS} or {chat.KEY}, not both")
     return by_index
