@@ -70,6 +70,10 @@ class TestOneEngine:
         assert max(map(difference, shared, copied)) < 1e-3
         assert max(reference.error(shared[n], cases[n].spans, gap) for n in (0, 7, 15)) < 1e-3
 
+    def test_after_a_failed_probe_the_request_is_exact(self, llm, reference, monkeypatch):
+        monkeypatch.setattr("vllm_patches.spans.vllm_hooks.probe.Scorer.find_questions", lambda *_: None)
+        assert reference.error(CASE.run(llm), [], 0) < 1e-3
+
     def test_the_same_span_twice_in_a_prompt_is_read_at_both_places(self, llm, reference):
         case = Case.of(text(0, 7), C, text(1, 3), C, text(2, 9))
         assert reference.error(case.run(llm, 4, max_tokens=20), case.spans, 4) < 1e-3
@@ -281,3 +285,31 @@ def test_the_backend_is_replaced_only_if_asked_for_and_of_use(tiny, monkeypatch,
     backend, problems = config.attention_config.backend, list(shared_backend.problems_in_config(config))
     assert (backend is not None and backend.name == "CUSTOM") == bool(env and not problem)
     assert [problem in one for one in problems] == [True] * bool(problem)
+
+
+def test_after_a_weight_update_new_requests_get_a_fresh_engines_result(tiny, tmp_path):
+    from tests.spans.store.test_files import copy_of, retrain
+
+    model = copy_of(tiny("qwen3"), tmp_path)
+    with engine(model, SHARE | DEBUG) as llm:
+        core = llm.llm_engine
+        # One request holds the old spans, and another has yet to compute the rest of its own.
+        core.add_request("old", {"prompt_token_ids": CASE.tokens}, CASE.params(4, max_tokens=40))
+        for _ in range(4):
+            core.step()
+        longer = Case.of(text(5, 7), doc("d", 900), A, doc("e", 900), text(6, 5))
+        core.add_request("begun", {"prompt_token_ids": longer.tokens}, longer.params(4))
+        core.step()
+        retrain(model, 0.05)
+        llm.collective_rpc("reload_weights")
+        core.add_request("new", {"prompt_token_ids": MOVED.tokens}, MOVED.params(4))
+        ended = {}
+        while core.has_unfinished_requests():
+            ended |= {output.request_id: output for output in core.step() if output.finished}
+        later = Case.of(text(7, 5), B, A, C, text(8, 5))
+        outputs = [ended["new"], later.run(llm, 4), ended["begun"]]
+        assert llm.reset_prefix_cache(), "a block is still held"
+    reference = Reference(model, [1])
+    assert reference.error(outputs[0], MOVED.spans, 4) < 1e-3
+    assert reference.error(outputs[1], later.spans, 4) < 1e-3
+    assert len(outputs[2].outputs[0].token_ids) == 3

@@ -16,7 +16,6 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from vllm_patches.spans.planning.plan import Plan
-from vllm_patches.spans.planning.policies import DEFAULT_GAP_LENGTH
 from vllm_patches.spans.planning.segments import SplicedSegment
 from vllm_patches.spans.planning.step import Blocks, Copy, SharedBlocks
 
@@ -76,13 +75,15 @@ def num_shared_blocks(plan: Plan, block_size: int) -> int:
 
 
 def least_shared_blocks(plan: Plan, block_size: int) -> int:
-    """How many blocks are shared in the end, whichever gaps a probe chooses, and also if it fails."""
+    """How many blocks are shared in the end, whichever gaps a probe chooses.
+
+    If the probe fails, none is. A request that then finds no room is preempted, and resumes as a plain one.
+    """
     if not plan.probe:
         return num_shared_blocks(plan, block_size)
-    num_repaired = max(plan.probe.budget, DEFAULT_GAP_LENGTH * len(plan.spans))
     num_segments = len(plan.spliced) + min(plan.probe.max_runs, plan.probe.budget)
     # A segment leaves less than a block over at each end.
-    num_private = num_repaired + num_segments * 2 * (block_size - 1)
+    num_private = plan.probe.budget + num_segments * 2 * (block_size - 1)
     return max(sum(one.end - one.start for one in plan.spliced) - num_private, 0) // block_size
 
 

@@ -54,7 +54,10 @@ class Admission:
             raise Fallback(FallbackReason.MULTIMODAL)
         policy = self.policy if found.gap_length is None else SpanAware(found.gap_length)
         marked, segments, probe = self._choose_segments(policy, request, found.spans)
+        if not segments and found.gap_length is None and isinstance(policy, QueryAware | SpanAware):
+            raise Fallback(FallbackReason.SPANS_TOO_SHORT)
         if not segments:
+            # The request, or a user's own policy, has asked for all of it to be computed.
             return None
         spans = [(span.start, span.end) for span in marked]
         lora_version, block_size = self.lora_versions.version(request.lora), self.pool.block_size

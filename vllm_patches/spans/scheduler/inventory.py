@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from vllm_patches.spans.planning.keys import Document
+from vllm_patches.spans.planning.plan import Plan
 from vllm_patches.spans.scheduler.admission import Admission
 from vllm_patches.spans.scheduler.interfaces import Request
 from vllm_patches.spans.scheduler.request_state import RequestState
@@ -36,6 +37,12 @@ class Inventory:
             return entry
         entry_id = span_id(request.extra_hash_keys, self.text_of(document))
         return self.catalogue.note(entry_id, request.cache_salt, document)
+
+    def count_stored_tokens(self, plan: Plan) -> int:
+        """The tokens that the plan would splice from sources that are in the pool, less a probe's repair."""
+        entries = ((one, self.catalogue.by_key.get(plan.documents[one.span].key)) for one in plan.spliced)
+        count = sum(one.end - one.start for one, entry in entries if entry and entry.block_ids)
+        return max(count - (plan.probe.budget if plan.probe else 0), 0)
 
     def spliced(self, request: Request, document: Document, is_hit: bool) -> None:
         self.note(request, document).hits += is_hit

@@ -7,7 +7,6 @@ Storing takes three messages, so that every data-parallel rank accepts a call or
     end     keeps the call's pins, or undoes them
 """
 
-import heapq
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from concurrent.futures import Future
@@ -116,11 +115,10 @@ class Library:
     def page(self, salt: str | None, after: str) -> dict[str, object]:
         """Some of a salt's documents, by id. `last` is the next page's `after`, or empty if there is none."""
         self._catalogue.refresh()
-        entries = self._catalogue.entries
-        ids = heapq.nsmallest(PAGE, (key for key, one in entries.items() if one.salt == salt and key > after))
-        shown = (self._describe(entries[key]) for key in ids if entries[key] not in self.removals.pending)
+        entries = self._catalogue.page(salt, after, PAGE)
+        shown = (self._describe(entry) for entry in entries if entry not in self.removals.pending)
         data = [one for one in shown if one["place"] or one["pinned"]]
-        return {"data": data, "last": ids[-1] if len(ids) == PAGE else ""}
+        return {"data": data, "last": entries[-1].id if len(entries) == PAGE else ""}
 
     def remove(self, entry_id: str) -> dict[str, object] | None:
         self._catalogue.refresh()

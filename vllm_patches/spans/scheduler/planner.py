@@ -46,11 +46,17 @@ class Allocation(NamedTuple):
 
 @dataclass
 class PendingStep:
-    """The step that vLLM is scheduling. All by request id, but `busy_sources`, which holds sources' keys."""
+    """The step that vLLM is scheduling. All by request id, but `busy_sources`, which holds sources' keys.
+
+    still_without_room: waiting requests that vLLM is to turn away without a look at their spans.
+    num_lacking_blocks: for those that it has looked at and turned away, at least how many more it needed.
+    """
 
     proposals: dict[str, Proposal] = field(default_factory=dict)
     progress: dict[str, Progress] = field(default_factory=dict)
     allocated: set[str] = field(default_factory=set)
+    still_without_room: set[str] = field(default_factory=set)
+    num_lacking_blocks: dict[str, int] = field(default_factory=dict)
     busy_sources: set[bytes] = field(default_factory=set)
     num_extra_rows: int = 0
     num_tokens: int = 0
@@ -77,10 +83,11 @@ class Planner:
         self._sharing = Sharing(pool, self.sources)
         self.pending = PendingStep()
 
-    def add(self, request: Request, plan: Plan) -> None:
+    def add(self, request: Request, plan: Plan) -> RequestState:
         state = self.states[request.request_id] = RequestState(request, plan)
         state.set_plan(plan)
         self.probes.use_remembered_gaps(state)
+        return state
 
     def propose(self, state: RequestState, num_computed_tokens: int, num_offered_tokens: int) -> int:
         """How many tokens to compute for the request in this step. With 0 it waits."""
@@ -91,6 +98,10 @@ class Planner:
             return num_offered_tokens
         if state.phase is Phase.AWAITING_SCORES or (state.plan.probe and self.probes.is_duplicate(state)):
             return 0
+        if state.phase is Phase.WAITING and self._still_has_no_room(state):
+            # Not 0, with which the requests behind it would pass it for ever.
+            self.pending.still_without_room.add(state.request.request_id)
+            return num_offered_tokens
         if state.plan.is_shared and state.phase is Phase.WAITING and self._sharing.gives_up(state):
             # vLLM has looked for a prefix hit under hashes that are no longer the request's.
             return 0
@@ -141,11 +152,20 @@ class Planner:
             is_starting and state.request.num_tokens > state.plan.num_prompt_tokens,
         )
 
+    def found_no_room(self, request_id: str, allocation: Allocation) -> None:
+        """vLLM has refused the allocation."""
+        pool = self._pool
+        num_needed = (
+            allocation.reserved_blocks + allocation.num_new_tokens // pool.block_size * pool.num_groups
+        )
+        self.pending.num_lacking_blocks[request_id] = max(num_needed - pool.num_free_blocks, 1)
+
     def allocated(self, request_id: str, num_tokens: int) -> None:
         pending = self.pending
         pending.num_tokens += num_tokens + self._pool.drafting.num_tokens_per_row
         if proposal := pending.proposals.get(request_id):
             state = self.states[request_id]
+            state.num_blocks_awaited = 0
             if state.plan.probe:
                 state.on(Event.PROBE_ALLOCATED)
                 self.probes.started(state)
@@ -187,6 +207,8 @@ class Planner:
             if not state.request.is_running:
                 # Blocks held for a waiting request could keep the running ones from finishing.
                 leases.release(state, self.sources)
+                if num_lacking := pending.num_lacking_blocks.get(state.request.request_id):
+                    state.num_blocks_awaited = self._num_spare_blocks(state) + num_lacking
             elif state.shared_sources and state.phase is Phase.ORDINARY:
                 self._sharing.release_unshared(state)
         return steps
@@ -214,6 +236,20 @@ class Planner:
         self.probes.abandoned(state)
         self._stats.forget(state.request.request_id)
         del self.states[state.request.request_id]
+
+    def release_sources(self) -> None:
+        """For when the weights change. A request keeps only the shared blocks that it has already read."""
+        for state in self.states.values():
+            leases.release(state, self.sources)
+            self._sharing.release_unread(state)
+
+    def _still_has_no_room(self, state: RequestState) -> bool:
+        """Leasing thousands of sources only to release them again would slow every step down."""
+        is_awaiting = state.num_blocks_awaited and self._limits.num_running
+        return bool(is_awaiting) and self._num_spare_blocks(state) < state.num_blocks_awaited
+
+    def _num_spare_blocks(self, state: RequestState) -> int:
+        return max(self._pool.num_free_blocks - self._headroom(state), 0)
 
     def _headroom(self, state: RequestState) -> int:
         """A block for each other running request, which may need one for its next token."""

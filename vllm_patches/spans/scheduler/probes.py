@@ -7,7 +7,6 @@ import numpy as np
 
 from vllm_patches.spans.planning import repair, sharing
 from vllm_patches.spans.planning.intervals import Interval
-from vllm_patches.spans.planning.policies import DEFAULT_GAP_LENGTH, first_tokens
 from vllm_patches.spans.planning.progress import Event, Phase
 from vllm_patches.spans.planning.step import Question
 from vllm_patches.spans.scheduler.request_state import RequestState
@@ -72,7 +71,7 @@ class Probes:
                 del self._remembered[next(iter(self._remembered))]
         else:
             self._stats.record_failed_probe()
-            gaps = first_tokens(state.plan.spans, DEFAULT_GAP_LENGTH)
+            gaps = list(state.plan.spans)
         self._repair(state, gaps)
 
     def _repair(self, state: RequestState, gaps: list[Interval]) -> None:

@@ -20,6 +20,8 @@ class RequestState:
     cached_runs: holds the blocks of the plan's cached segments.
     num_probed_tokens, probe_attempt, scores: how far the probe is, its number (0 if none is under
         way), and its scores so far.
+    num_stored_tokens: how many tokens it could splice from the pool when it arrived.
+    num_blocks_awaited: once it has found no room to start, the fewest free blocks with which it could.
     """
 
     request: Request
@@ -31,13 +33,15 @@ class RequestState:
     num_probed_tokens: int = 0
     probe_attempt: int = 0
     scores: np.ndarray | None = None
+    num_stored_tokens: int = 0
+    num_blocks_awaited: int = 0
 
     def on(self, event: Event) -> None:
         self.phase = self.phase.after(event)
 
     def set_plan(self, plan: Plan) -> None:
         """For a plan with splices. The request's block hashes follow it."""
-        self.plan, request = plan, self.request
+        self.plan, self.num_blocks_awaited, request = plan, 0, self.request
         hasher = ApproximateHasher(
             plan.spliced,
             plan.documents,

@@ -11,6 +11,7 @@ from dataclasses import replace
 from vllm_patches.core.log import logger
 from vllm_patches.spans.planning import sharing
 from vllm_patches.spans.planning.plan import Plan
+from vllm_patches.spans.planning.progress import Phase
 from vllm_patches.spans.planning.segments import SplicedSegment
 from vllm_patches.spans.planning.step import Blocks, SharedBlocks
 from vllm_patches.spans.scheduler import leases
@@ -112,6 +113,14 @@ class Sharing:
         read = {one.span for one in state.plan.spliced if sharing.place(one, size).shared.num_blocks}
         for span in [span for span in state.shared_sources if span not in read]:
             self._sources.release(state.shared_sources.pop(span))
+
+    def release_unread(self, state: RequestState) -> None:
+        """Those of the segments that the request has yet to reach. `lay_out` leases them again."""
+        if state.phase in (Phase.PREFILLING, Phase.PROBING):
+            position = state.num_probed_tokens if state.plan.probe else state.request.num_computed_tokens
+            read = {one.span for one in state.plan.spliced if one.end <= position}
+            for span in state.shared_sources.keys() - read:
+                self._sources.release(state.shared_sources.pop(span))
 
     def release(self, state: RequestState) -> None:
         for span in list(state.shared_sources):

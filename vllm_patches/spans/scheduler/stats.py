@@ -111,8 +111,8 @@ class SpanCacheStats:
         if not self._has_logged_failed_probe:
             self._has_logged_failed_probe = True
             logger.warning(
-                "span_cache: a probe could not read the model's attention, so the first tokens of each span "
-                "are repaired instead, as with --gap-policy-name span_aware; later ones are only counted"
+                "span_cache: a probe could not read the model's attention, so its request is computed "
+                "exactly; later ones are only counted"
             )
 
     def _record_reuse(self, state: RequestState, copied: SplicedSegment) -> None:

@@ -4,6 +4,7 @@ vLLM evicts a block by handing it out again, and tells nobody. So the catalogue 
 handed out, and looks again at the documents that had one.
 """
 
+import bisect
 from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
@@ -59,6 +60,8 @@ class Catalogue:
         self._cached, self._counts, self._max_absent_tokens = cached, counts, max_absent_tokens
         self.entries: dict[str, Entry] = {}
         self.by_key: dict[bytes, Entry] = {}
+        # In order, so that a page of a listing costs no more than its length.
+        self._ids_by_salt: dict[str | None, list[str]] = {}
         # Documents that begin alike share their first blocks.
         self.by_block: dict[int, list[Entry]] = {}
         self._absent: OrderedDict[Entry, int] = OrderedDict()
@@ -73,6 +76,7 @@ class Catalogue:
         entry = self.entries.get(entry_id)
         if entry is None:
             entry = self.entries[entry_id] = Entry(entry_id, salt, document)
+            bisect.insort(self._ids_by_salt.setdefault(salt, []), entry_id)
             self._set_blocks(entry, [])
         elif entry.document.key != document.key:
             # The weights or the adapter have changed, so nothing will find the old blocks again.
@@ -82,6 +86,12 @@ class Catalogue:
         self.by_key[document.key] = entry
         self.may_have_arrived(entry)
         return entry
+
+    def page(self, salt: str | None, after: str, count: int) -> list[Entry]:
+        """The salt's next entries, in the order of their ids."""
+        ids = self._ids_by_salt.get(salt, [])
+        first = bisect.bisect_right(ids, after)
+        return [self.entries[one] for one in ids[first : first + count]]
 
     def may_have_arrived(self, entry: Entry) -> None:
         if not entry.block_ids:
@@ -125,6 +135,10 @@ class Catalogue:
         self._num_absent_tokens -= self._absent.pop(entry)
         self._to_check.pop(entry, None)
         del self.entries[entry.id], self.by_key[entry.document.key]
+        ids = self._ids_by_salt[entry.salt]
+        del ids[bisect.bisect_left(ids, entry.id)]
+        if not ids:
+            del self._ids_by_salt[entry.salt]
 
     def _set_blocks(self, entry: Entry, block_ids: list[int]) -> None:
         for block_id in entry.block_ids:

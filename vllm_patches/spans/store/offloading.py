@@ -10,7 +10,7 @@ place in the batch. It then starts as usual, and the copies from RAM run beside 
 import functools
 import time
 from collections.abc import Container, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from vllm_patches.core.log import logger
 from vllm_patches.spans.planning.keys import Document
@@ -29,7 +29,6 @@ class _Search:
     """It outlives the leases of a waiting request, which last for one step."""
 
     query: Query
-    request_ids: set[str] = field(default_factory=set)
     was_answered: bool = False
     # The time and the step from which it has been without an answer.
     unanswered_since: tuple[float, int] | None = None
@@ -44,6 +43,9 @@ class Offloading:
         self._tiers, self._pool, self._sources, self._request_ids = tiers, pool, sources, request_ids
         self.model = model
         self._searches: dict[bytes, _Search] = {}
+        # The keys that each request has asked for, and those of requests that have ended.
+        self._asked_by: dict[str, set[bytes]] = {}
+        self._unowned: set[bytes] = set()
         # Each has a lease of its own, so that its blocks stay although its request is aborted or preempted.
         self.loads: dict[Source, Query] = {}
         self._step = 0
@@ -72,7 +74,7 @@ class Offloading:
             if key not in self._searches:
                 self._searches[key] = _Search(self._tiers.query(self._keys(source.document)))
             search = self._searches[key]
-            search.request_ids.add(request_id)
+            self._asked_by.setdefault(request_id, set()).add(key)
             self._ask(source, search)
             # Only for the first answer. In a small RAM tier, a request's spans could push each other out.
             should_wait |= not search.was_answered
@@ -89,10 +91,17 @@ class Offloading:
 
     def end_step(self) -> None:
         self._step += 1
-        for key, search in list(self._searches.items()):
-            has_request = any(request_id in self._request_ids for request_id in search.request_ids)
-            source = self._sources.leased.get(key)
-            if source.ready if source else not has_request:
+        # A request that waits for room can have thousands of searches, which must cost a step nothing.
+        ended = {request_id for request_id in self._asked_by if request_id not in self._request_ids}
+        for request_id in ended:
+            self._unowned.update(self._asked_by.pop(request_id))
+        leased = self._sources.leased
+        for key in self._unowned | (self._searches.keys() & leased.keys()):
+            search, source = self._searches.get(key), leased.get(key)
+            if search and source and not source.ready:
+                continue
+            self._unowned.discard(key)
+            if search and (source or not any(key in keys for keys in self._asked_by.values())):
                 self._searches.pop(key).query.close()
 
     def give_up_unwanted_loads(self) -> None:

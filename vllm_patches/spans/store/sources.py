@@ -99,9 +99,14 @@ class Sources:
     def release(self, source: Source) -> None:
         source.leases -= 1
         if not source.leases:
-            del self.leased[source.document.key]
+            if self.leased.get(source.document.key) is source:
+                del self.leased[source.document.key]
             self._pool.free(source.tables)
             self._release_anchor(source)
+
+    def retire_all(self) -> None:
+        """Those that are still leased keep their blocks, but whoever asks from now on gets another source."""
+        self.leased.clear()
 
     def touch(self, document: Document) -> None:
         """Make what is stored of the document the last to be evicted."""

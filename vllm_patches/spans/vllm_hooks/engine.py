@@ -87,7 +87,9 @@ class SpanCache:
             self.stats.record_fallback(request.request_id, fallback.reason, fallback.__cause__)
 
     def add_plan(self, request: interfaces.Request, adapter: RequestAdapter, plan: Plan) -> None:
-        self.planner.add(adapter, plan)
+        state = self.planner.add(adapter, plan)
+        if self.inventory:
+            state.num_stored_tokens = self.inventory.count_stored_tokens(state.plan)
         if self.auditor:
             self.auditor.choose(request)
 

@@ -56,6 +56,8 @@ def allocate_slots(
     original: Original, self: KVCacheManager, request: Request, num_new_tokens: int, *args: Any, **kwargs: Any
 ) -> Any:
     cache = getattr(self, "span_cache", None)
+    if cache and cache.states and request.request_id in cache.planner.pending.still_without_room:
+        return None
     if cache and cache.auditor and cache.auditor.queue.attempt:
         original = functools.partial(cache.auditor.allocate_or_make_room, original)
     if cache and cache.librarian:
@@ -76,6 +78,8 @@ def allocate_slots(
     blocks = original(self, request, num_slots, *args, **kwargs)
     if blocks is not None:
         planner.allocated(request.request_id, num_new_tokens)
+    elif allocation and not (cache.librarian and cache.librarian.library.loader.is_overdue):
+        planner.found_no_room(request.request_id, allocation)
     return blocks
 
 

@@ -11,7 +11,6 @@ from typing import Any
 
 from vllm_patches.core.log import logger
 from vllm_patches.spans.planning.keys import is_our_hash
-from vllm_patches.spans.scheduler import leases
 from vllm_patches.spans.vllm_hooks.engine import SpanCache
 from vllm_patches.spans.vllm_hooks.fingerprint import fingerprint
 from vllm_patches.spans.vllm_hooks.tiers import TiersAdapter
@@ -62,8 +61,7 @@ class WeightWatch:
     def _forget_spans(self) -> None:
         """Requests that are under way lease their sources again, and so compute them again."""
         cache, planner = self._cache, self._cache.planner
-        for state in cache.states.values():
-            leases.release(state, planner.sources)
+        planner.release_sources()
         if cache.librarian:
             cache.librarian.library.give_up_all_blocks()
             cache.librarian.library.cache_was_reset()
@@ -71,6 +69,7 @@ class WeightWatch:
             planner.offloading.give_up_all()
         if self._tiers:
             self._tiers.saves.clear()
+        planner.sources.retire_all()
         pool = cache.scheduler.kv_cache_manager.block_pool
         if cache.inventory:
             ours = [one.block_id for one in pool.blocks if one.block_hash and is_our_hash(one.block_hash)]
