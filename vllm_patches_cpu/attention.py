@@ -42,7 +42,7 @@ class TorchAttention(TritonAttentionImpl):
             slots, key, value = (x[torch.from_numpy(~is_padding)] for x in (slots, key, value))
         if kv_cache.element_size() == 1:
             limit = torch.finfo(self.stored_as).max
-            both = torch.cat((key / layer._k_scale, value / layer._v_scale), -1)
+            both = torch.cat((key / layer._k_scale.view(-1, 1), value / layer._v_scale.view(-1, 1)), -1)
             both = both.clamp(-limit, limit).to(self.stored_as).view(kv_cache.dtype)
         else:
             both = torch.cat((key, value), -1).to(kv_cache.dtype)
@@ -87,7 +87,8 @@ class TorchAttention(TritonAttentionImpl):
         if both.element_size() > 1:
             return both.to(dtype).tensor_split([self.head_size], -1)
         keys, values = both.view(self.stored_as).to(dtype).tensor_split([self.head_size], -1)
-        return keys * layer._k_scale.to(dtype), values * layer._v_scale.to(dtype)
+        key_scale, value_scale = (one.to(dtype).view(-1, 1, 1) for one in (layer._k_scale, layer._v_scale))
+        return keys * key_scale, values * value_scale
 
     def _attend(
         self,

@@ -110,9 +110,16 @@ class TestOneEngine:
         assert reference.error(Case.of(A, B, text(1, 150)).run(llm), [], 0) < 1e-3
         assert counter(llm, "fallbacks", reason="spans_too_short") == 1
 
-    def test_a_probe_without_scores_gives_way_to_gaps_and_says_so(self, llm, reference, log, monkeypatch):
+    def test_spans_too_short_to_splice_are_counted(self, llm, reference):
+        before = counter(llm, "fallbacks", reason="spans_too_short")
+        assert reference.error(Case.of(text(0, 9), doc(1, 14), doc(2, 15), text(1, 9)).run(llm), [], 0) < 1e-3
+        assert counter(llm, "fallbacks", reason="spans_too_short") == before + 1
+
+    def test_a_probe_without_scores_leaves_the_request_exact_and_says_so(
+        self, llm, reference, log, monkeypatch
+    ):
         monkeypatch.setattr("vllm_patches.spans.vllm_hooks.probe.Scorer.find_questions", lambda *_: None)
-        assert reference.error(CASE.run(llm), CASE.spans, 32) < 1e-3
+        assert reference.error(CASE.run(llm), [], 0) < 1e-3
         assert counter(llm, "failed_probes") == 1
         assert any(line.startswith("WARNING") and "probe" in line for line in log)
 

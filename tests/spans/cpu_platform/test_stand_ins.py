@@ -70,7 +70,10 @@ def combine_sampled_and_draft_tokens(b):
 def get_num_sampled_and_rejected(b):
     outputs = (b.noise(b.rows, below=4), b.noise(b.rows))
     inputs = (b.noise(b.rows, below=3), b.starts(b.lengths), b.mapping(), b.noise(REQUESTS, below=3))
-    return (b.rows,), (*outputs, *inputs), {}
+    kernel = installed()["get_num_sampled_and_rejected"].kernel
+    has_option = "IS_SINGLE_TOKEN" in kernel.arg_names
+    options = {"IS_SINGLE_TOKEN": b.random.random() < 0.5} if has_option else {}
+    return (b.rows,), (*outputs, *inputs), options
 
 
 def post_update(b):

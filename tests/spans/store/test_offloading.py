@@ -230,6 +230,19 @@ def test_sliding_windows_are_offloaded_only_without_the_hybrid_manager(tiny, is_
     assert sum("--disable-hybrid-kv-cache-manager" in line for line in lines) == (not is_unified)
 
 
+def test_offloading_that_stores_only_on_preemption_says_that_it_leaves_spans_out(tiny, log):
+    from vllm.config import KVTransferConfig
+    from vllm.v1.kv_offload import base
+
+    if not hasattr(base, "StoreTrigger"):
+        pytest.skip("this release always stores what it computes")
+    extra = {"cpu_bytes_to_use": 20 << 20, "store_trigger": "on_preemption"}
+    transfer = KVTransferConfig("OffloadingConnector", kv_role="kv_both", kv_connector_extra_config=extra)
+    with engine(tiny("llama"), kv_transfer_config=transfer) as llm:
+        assert run_counting(llm, FIRST, 4)[1] == {"misses": 2}
+    assert sum("KV cache alone" in line and "store_trigger" in line for line in log) == 1
+
+
 def test_a_latent_cache_comes_back_from_ram(tiny):
     with engine(tiny("deepseek-v3"), **RAM) as llm:
         cold = MOVED.run(llm, 4)

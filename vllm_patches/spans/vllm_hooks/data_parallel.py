@@ -17,12 +17,12 @@ _WAIT_SECONDS = 60.0
 _EVERY_RANK = "every rank"
 
 
-def wait_for_other_ranks(engine: Any) -> Obstacle | None:
-    """Call this only if the self-check comes next. Every rank that calls it gets the same answer."""
+def wait_for_other_ranks(engine: Any, stage: str = "first") -> Obstacle | None:
+    """Call this only if that stage of the self-check comes next. All who call it get the same answer."""
     parallel = engine.vllm_config.parallel_config
     if parallel.data_parallel_size == 1 or not engine.vllm_config.model_config.is_moe:
         return None
-    absent = _absent_ranks(_store(engine), parallel.data_parallel_rank, parallel.data_parallel_size)
+    absent = _absent_ranks(_store(engine, stage), parallel.data_parallel_rank, parallel.data_parallel_size)
     if not absent:
         return None
     return Obstacle(
@@ -33,12 +33,12 @@ def wait_for_other_ranks(engine: Any) -> Obstacle | None:
     )
 
 
-def _store(engine: Any) -> Any:
+def _store(engine: Any, stage: str) -> Any:
     from torch.distributed import PrefixStore, distributed_c10d
 
     # Under torchrun, engines have no group of their own, but share a process with a worker that has one.
     store = engine.dp_store if hasattr(engine, "dp_store") else distributed_c10d._get_default_store()
-    return PrefixStore("span_cache", store)
+    return PrefixStore(f"span_cache_{stage}", store)
 
 
 def _absent_ranks(store: Any, own_rank: int, size: int) -> str:

@@ -21,7 +21,8 @@ from vllm_patches.spans import settings
 from vllm_patches.spans.fallbacks import FallbackReason
 from vllm_patches.spans.planning import expansion
 from vllm_patches.spans.planning.anchor import anchor_tokens
-from vllm_patches.spans.planning.policies import GapPolicy
+from vllm_patches.spans.planning.policies import GapPolicy, QueryAware
+from vllm_patches.spans.planning.rehearsal import Rehearsal
 from vllm_patches.spans.scheduler.admission import Admission
 from vllm_patches.spans.scheduler.planner import Planner
 from vllm_patches.spans.vllm_hooks import (
@@ -36,6 +37,8 @@ from vllm_patches.spans.vllm_hooks import (
     media,
     offloading,
     pending_saves,
+    prefill_estimate,
+    rehearsal,
     sharing,
     support,
     targets,
@@ -110,6 +113,7 @@ def attach(
     block_pool.attach(scheduler.kv_cache_manager.block_pool)
     library.attach(cache, rows_cost_memory=max_context_tokens is not None)
     media.attach(cache)
+    prefill_estimate.attach(cache)
     pending_saves.report_all_allocations(scheduler)
     return cache
 
@@ -128,7 +132,9 @@ def _start(engine: Any, scheduler: interfaces.Scheduler) -> None:
     cache, config = _attach_unready(scheduler, engine.model_executor), engine.vllm_config
     obstacle = _find_obstacle(cache) or wait_for_other_ranks(engine)
     reports = [] if obstacle else _run_self_check(engine)
-    obstacle = obstacle or _obstacle_in(reports)
+    policy = arguments.gap_policy(config)
+    paths = Rehearsal(isinstance(policy, QueryAware), all(one.max_context_tokens != 0 for one in reports))
+    obstacle = obstacle or rehearsal.obstacle_in(reports) or rehearsal.run(engine, paths)
     if obstacle:
         cache.step_aside(obstacle.reason)
         if obstacle.reason is FallbackReason.WRAPPER_LOST:
@@ -140,19 +146,13 @@ def _start(engine: Any, scheduler: interfaces.Scheduler) -> None:
         limits.append(expansion.max_context_tokens(scheduler.scheduler_config.max_num_batched_tokens))
     if settings.DISCOVER.read():
         cache.index = discovery.index_for(config.model_config)
-    attach(
-        scheduler,
-        arguments.gap_policy(config),
-        _anchor(config.model_config),
-        min(limits, default=None),
-        expands_contexts,
-    )
+    attach(scheduler, policy, _anchor(config.model_config), min(limits, default=None), expands_contexts)
     engine.model_executor.span_cache = cache
     cache.lost_in_workers = functools.partial(_lost_in_workers, engine.model_executor)
     audit.attach(cache, engine)
     cache.weights = WeightWatch(cache, engine, offloading.attach(cache, engine.model_executor))
     _announce(config, reports)
-    sharing.attach(cache, engine.model_executor)
+    sharing.attach(cache, engine, paths)
 
 
 def _find_obstacle(cache: SpanCache) -> Obstacle | None:
@@ -181,16 +181,6 @@ def _run_self_check(engine: Any) -> list[Any]:
     from vllm_patches.spans.vllm_hooks.worker_start import prepare
 
     return engine.model_executor.collective_rpc(prepare, args=(block_sizes_of(engine.scheduler),))
-
-
-def _obstacle_in(reports: Sequence[Any]) -> Obstacle | None:
-    for report in reports:
-        if report.lost_wrapper:
-            return Obstacle(FallbackReason.WRAPPER_LOST, report.lost_wrapper)
-    for report in reports:
-        if report.failure:
-            return Obstacle(FallbackReason.SELF_CHECK, f"it failed the self-check: {report.failure}")
-    return None
 
 
 def _lost_in_workers(executor: Any) -> str:

@@ -23,7 +23,7 @@ COUNTERS = {
     "recomputed_tokens": "Tokens recomputed in place: gaps, and holes in what a KV connector loaded.",
     "stored_tokens": "Tokens computed for sources.",
     "probed_tokens": "Tokens outside spans that were computed twice: by a probe, and again with the repair.",
-    "failed_probes": "Probes without scores, after which the first tokens of each span were repaired.",
+    "failed_probes": "Probes without scores, after which the request was computed exactly.",
     "evictions": "Stored spans that lost a block of the KV cache to other work.",
 }
 # The engine sends their values, where it sends the increases of counters.

@@ -43,6 +43,8 @@ class Scorer:
         self._runner, self._block_sizes = runner, block_sizes
         self._attention: Mapping[str, Any] = runner.compilation_config.static_forward_context
         self._layers = self._choose(layers) if runner.is_last_pp_rank else []
+        # The last error in scoring.
+        self.failure = ""
         self._steps: Mapping[str, Step] = {}
         self._in_batch: dict[str, slice] = {}
         self._queries: dict[tuple[str, str], Tensor] = {}
@@ -78,7 +80,7 @@ class Scorer:
     def take_scores(self) -> dict[str, Scores]:
         """Nothing for a request whose queries were not seen, as when attention is compiled into the graph."""
         found = {
-            _KEY_PREFIX + request_id: Scores(self._score(request_id, step))
+            _KEY_PREFIX + request_id: Scores(self._score_on_all_ranks(request_id, step))
             for request_id, step in self._steps.items()
             if all((request_id, layer.name) in self._queries for layer in self._layers)
         }
@@ -97,22 +99,33 @@ class Scorer:
     def _keep_queries(
         self, name: str, forward: Original, attention: Any, query: "Tensor", *args: Any, **kwargs: Any
     ) -> Any:
-        for request_id, tokens in self._in_batch.items():
-            queries = query[tokens].float().reshape(-1, attention.num_heads, attention.head_size)
-            scale = attention.impl.scale * (attention._q_scale if query.element_size() == 1 else 1)
-            self._queries[request_id, name] = queries * scale
+        self._keep(name, query)
         return forward(attention, query, *args, **kwargs)
 
     def _keep_mla_queries(self, name: str, forward: Original, q: "Tensor", *args: Any, **kwargs: Any) -> Any:
-        """As they come, since they are several times as large once they fit the latent cache."""
-        for request_id, tokens in self._in_batch.items():
-            self._queries[request_id, name] = q[tokens].clone()
+        self._keep(name, q)
         return forward(q, *args, **kwargs)
+
+    def _keep(self, name: str, queries: "Tensor") -> None:
+        """As they come, since an error within the forward pass would end the engine."""
+        for request_id, tokens in self._in_batch.items():
+            self._queries[request_id, name] = queries[tokens].clone()
+
+    def _score_on_all_ranks(self, request_id: str, step: Step) -> "Tensor":
+        """NaN if any rank fails. That one still joins the sum, for which the others wait."""
+        import torch
+        from vllm.distributed import tensor_model_parallel_all_reduce
+
+        try:
+            scores = self._score(request_id, step)
+        except Exception as error:
+            self.failure = f"{type(error).__name__}: {error}"
+            scores = torch.full((step.rows[-1].end,), torch.nan, device=self._runner.device)
+        return tensor_model_parallel_all_reduce(scores)
 
     def _score(self, request_id: str, step: Step) -> "Tensor":
         import numpy as np
         import torch
-        from vllm.distributed import tensor_model_parallel_all_reduce
 
         from vllm_patches.spans.kv.layout import slot_numbers
         from vllm_patches.spans.kv.moves import upload
@@ -129,14 +142,27 @@ class Scorer:
             rope: angles_by_slot(rope, step.shared, tables.shape[1], size, slots.device) for rope in ropes
         }
         for layer in self._layers:
-            attention, queries = self._attention[layer.name], self._queries[request_id, layer.name]
-            if mla.is_latent(attention):
-                queries = mla.latent_queries(attention, queries)
+            attention = self._attention[layer.name]
+            queries = _scaled_queries(attention, self._queries[request_id, layer.name])
             if layer.cache.element_size() == 1:
-                queries = queries * attention._k_scale
+                queries = queries * _by_query_head(attention._k_scale, attention.num_heads)
             window, turns = _window_of(attention), angles.get(layer.rope, ())
             scores += attention_received(layer, queries, slots[layer.group], window, turns)
-        return tensor_model_parallel_all_reduce(scores)
+        return scores
+
+
+def _scaled_queries(attention: Any, kept: "Tensor") -> "Tensor":
+    """As [tokens, heads, size] in float32, so that their product with a key is the logit."""
+    if mla.is_latent(attention):
+        return mla.latent_queries(attention, kept)
+    queries = kept.float().reshape(-1, attention.num_heads, attention.head_size) * attention.impl.scale
+    is_quantised = kept.element_size() == 1
+    return queries * _by_query_head(attention._q_scale, attention.num_heads) if is_quantised else queries
+
+
+def _by_query_head(scale: "Tensor", num_heads: int) -> "Tensor":
+    """As [heads, 1]. An fp8 scale is one number for the layer, or one for each KV head."""
+    return scale.reshape(-1, 1).repeat_interleave(num_heads // scale.numel(), 0)
 
 
 def _window_of(attention: Any) -> int:

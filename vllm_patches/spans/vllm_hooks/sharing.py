@@ -6,8 +6,9 @@ from typing import Any
 from vllm_patches.core.log import logger
 from vllm_patches.core.notes import note
 from vllm_patches.spans import settings
+from vllm_patches.spans.planning.rehearsal import Rehearsal
 from vllm_patches.spans.scheduler.sharing import SharingRule
-from vllm_patches.spans.vllm_hooks import effect, interfaces, shared_backend, support
+from vllm_patches.spans.vllm_hooks import effect, interfaces, rehearsal, shared_backend, support
 from vllm_patches.spans.vllm_hooks.engine import SpanCache
 
 
@@ -22,15 +23,17 @@ def _problems_in_scheduler(scheduler: interfaces.Scheduler) -> Iterator[str]:
         yield f"this vLLM has no {', '.join(missing)}"
 
 
-def attach(cache: SpanCache, executor: Any) -> None:
+def attach(cache: SpanCache, engine: Any, paths: Rehearsal) -> None:
     """In the engine's process, once the self-check of splicing has passed."""
     if not settings.SHARE.read():
         return
     from vllm_patches.spans.vllm_hooks.sharing_start import prepare
 
-    scheduler = cache.scheduler
+    scheduler, executor = cache.scheduler, engine.model_executor
     problems = [*shared_backend.problems_in_config(scheduler.vllm_config), *_problems_in_scheduler(scheduler)]
     problem = problems[0] if problems else next(filter(None, executor.collective_rpc(prepare)), "")
+    if not problem and (obstacle := rehearsal.run(engine, paths._replace(shares=True))):
+        problem = obstacle.explanation
     if problem:
         text = f"spans are copied although {settings.SHARE.name} is set, since {problem}"
         logger.warning("span_cache: %s", text)

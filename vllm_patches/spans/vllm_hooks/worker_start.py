@@ -1,15 +1,17 @@
 """Runs in each worker at start: calibrates, verifies, and only then installs the splice."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
+from vllm.model_executor.models.utils import extract_layer_index
 
 from vllm_patches.core.install import layers_of
 from vllm_patches.core.registry import registry
 from vllm_patches.spans.kv import rope
 from vllm_patches.spans.kv.moves import moves
 from vllm_patches.spans.planning.block_sizes import BlockSizes
+from vllm_patches.spans.planning.rehearsal import Rehearsal
 from vllm_patches.spans.planning.step import Step
 from vllm_patches.spans.vllm_hooks import flashinfer_prefill, monitors, mrope
 from vllm_patches.spans.vllm_hooks.drafter import Drafter
@@ -22,7 +24,7 @@ from vllm_patches.spans.vllm_hooks.layers import (
     rotary_frequencies,
 )
 from vllm_patches.spans.vllm_hooks.probe import Scorer
-from vllm_patches.spans.vllm_hooks.self_check_pass import compute_repeated_prompt
+from vllm_patches.spans.vllm_hooks.self_check_pass import compute_repeated_prompt, rehearse_request
 from vllm_patches.spans.vllm_hooks.worker import attach, lost_wrapper
 from vllm_patches.spans.worker.calibration import calibrate
 from vllm_patches.spans.worker.repeated_prompt import first_half_onto_second
@@ -31,9 +33,25 @@ from vllm_patches.spans.worker.self_check import Failed, Report, verify
 
 @torch.inference_mode()
 def prepare(worker: Worker, block_sizes: BlockSizes) -> Report:
+    return _reporting(_prepare, worker, block_sizes)
+
+
+@torch.inference_mode()
+def rehearse(worker: Worker, block_sizes: BlockSizes, rehearsal: Rehearsal) -> Report:
+    """Only once every worker has passed `prepare`, since they wait for each other in a pass."""
+    report = _reporting(_rehearse, worker, block_sizes, rehearsal)
+    return dataclasses.replace(report, lost_wrapper=lost_wrapper(worker.model_runner))
+
+
+def _rehearse(worker: Worker, block_sizes: BlockSizes, rehearsal: Rehearsal) -> Report:
+    rehearse_request(worker, block_sizes, rehearsal)
+    return Report()
+
+
+def _reporting(check: Callable[..., Report], *args: object) -> Report:
     try:
         with monitors.paused():
-            return _prepare(worker, block_sizes)
+            return check(*args)
     except Failed as error:
         return Report(failure=str(error))
     except Exception as error:
@@ -57,7 +75,7 @@ def _prepare(worker: Worker, block_sizes: BlockSizes) -> Report:
     models = [model for model in (runner.get_model(), draft_model) if model is not None]
     ropes = rope.candidates([found for model in models for found in rotary_frequencies(model)])
     layers = [calibrate(layer, ropes, trial) for layer in cache_layers(runner, block_sizes)]
-    splicer, report = verify(layers, trial)
+    splicer, report = verify(layers, trial, {one.name for one in layers if extract_layer_index(one.name)})
     report = dataclasses.replace(
         report,
         max_context_tokens=flashinfer_prefill.max_context_tokens(runner),

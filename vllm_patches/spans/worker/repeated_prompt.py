@@ -4,6 +4,8 @@ In such a prompt, a layer's KV differs by position only through RoPE. So splicin
 second must change nothing.
 """
 
+from collections.abc import Sequence
+
 import torch
 
 from vllm_patches.spans.kv.layout import Layer
@@ -11,7 +13,7 @@ from vllm_patches.spans.kv.moves import Moves, moves
 from vllm_patches.spans.planning.block_sizes import BlockSizes
 from vllm_patches.spans.planning.step import Blocks, Copy, Step
 
-MIN_LENGTH, LENGTH = 4, 128
+MIN_LENGTH, LENGTH = 16, 128
 
 
 def first_half_onto_second(block_ids: Blocks, length: int, block_sizes: BlockSizes) -> Moves:
@@ -22,10 +24,12 @@ def first_half_onto_second(block_ids: Blocks, length: int, block_sizes: BlockSiz
     return found
 
 
-def relative_errors(layer: Layer, found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """For each token, the error in whichever part of the layer's layout is furthest off."""
+def relative_errors(
+    layer: Layer, found: torch.Tensor, expected: torch.Tensor, parts: Sequence[range] = ()
+) -> torch.Tensor:
+    """For each token, the error in whichever part is furthest off. By default all of the layout's count."""
     errors = []
-    for part in layer.layout.parts:
+    for part in parts or layer.layout.parts:
         wrong, right = (vectors[..., part.start : part.stop] for vectors in (found - expected, expected))
         errors.append(wrong.norm(dim=(1, 2)) / right.norm(dim=(1, 2)))
     return torch.stack(errors).amax(0)

@@ -3,7 +3,7 @@
 That tests the cache layout, each layer's rotation and the splice together.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -42,8 +42,11 @@ class Report:
     expands_contexts: bool = False
 
 
-def verify(layers: Sequence[Layer], moves: Moves) -> tuple[Splicer, Report]:
-    """The fastest splicer that passes on these calibrated layers. It overwrites the moves' targets."""
+def verify(layers: Sequence[Layer], moves: Moves, deeper: Container[str] = ()) -> tuple[Splicer, Report]:
+    """The fastest splicer that passes on these calibrated layers. It overwrites the moves' targets.
+
+    `deeper` names the layers that come after another layer's attention.
+    """
     if not layers:
         # A pipeline stage may have no attention.
         return lambda moves: None, Report()
@@ -64,15 +67,18 @@ def verify(layers: Sequence[Layer], moves: Moves) -> tuple[Splicer, Report]:
 
     in_torch = TorchSplicer(layers)
     by_torch = spliced_by(in_torch)
-    # The median, because rounding can send the odd token of a mixture of experts to another expert.
-    error = _compare(layers, by_torch, computed, torch.median, "spliced KV differs from computed KV")
+    error = max(
+        _compare_with_computed(layer, found, expected, layer.read(on_device.sources(layer.group)), deeper)
+        for layer, found, expected in zip(layers, by_torch, computed, strict=True)
+    )
     if device.type not in KERNEL_DEVICES:
         return in_torch, Report(error=error, method="torch")
     try:
         from vllm_patches.spans.kv.triton_splice import TritonSplicer
 
         kernel = TritonSplicer(layers)
-        _compare(layers, spliced_by(kernel), by_torch, torch.max, "its result differs from torch's")
+        for layer, *pair in zip(layers, spliced_by(kernel), by_torch, strict=True):
+            _require(layer, relative_errors(layer, *pair).max(), "its result differs from torch's")
     except Exception as failure:
         return in_torch, Report(error=error, method="torch", kernel_failure=str(failure) or repr(failure))
     return kernel, Report(error=error, method="Triton")
@@ -82,19 +88,32 @@ def tolerance(layer: Layer) -> float:
     return _TOLERANCES.get(layer.cache.dtype, _E4M3_TOLERANCE)
 
 
-def _compare(
-    layers: Sequence[Layer],
-    found: Sequence[torch.Tensor],
-    expected: Sequence[torch.Tensor],
-    over_tokens: Callable[[torch.Tensor], torch.Tensor],
-    complaint: str,
+def _compare_with_computed(
+    layer: Layer, spliced: torch.Tensor, computed: torch.Tensor, source: torch.Tensor, deeper: Container[str]
 ) -> float:
-    worst = 0.0
-    for layer, *pair in zip(layers, found, expected, strict=True):
-        error = over_tokens(relative_errors(layer, *pair)).item()
-        limit = tolerance(layer)
-        # Written so that NaN fails.
-        if not error <= limit:
-            raise Failed(f"{complaint} in layer {layer.name}, by {error:.2g} where {limit} is allowed")
-        worst = max(worst, error)
-    return worst
+    """With an fp8 cache, some kernels also round the attention weights, differently at each position. Deeper
+    layers then get other inputs in the prompt's two halves, and quantised activations amplify that.
+
+    The parts that RoPE leaves alone show by how much, so the turned part may be off by that much more.
+    """
+    plain = [part for part in layer.layout.parts if part != layer.layout.rotary]
+    if plain:
+        _require(
+            layer, relative_errors(layer, spliced, source, plain).max(), "a copy differs from its source"
+        )
+    # The median, because rounding can send the odd token of a mixture of experts to another expert.
+    if plain and layer.name in deeper and layer.cache.element_size() == 1:
+        noise = relative_errors(layer, source, computed, plain).median().item()
+        parts = [layer.layout.rotary] if layer.layout.rotary else plain
+    else:
+        noise, parts = 0.0, list(layer.layout.parts)
+    error = relative_errors(layer, spliced, computed, parts).median()
+    return _require(layer, error, "spliced KV differs from computed KV", noise)
+
+
+def _require(layer: Layer, error: torch.Tensor, complaint: str, noise: float = 0.0) -> float:
+    found, limit = error.item(), tolerance(layer) + noise
+    # Written so that NaN fails.
+    if not found <= limit:
+        raise Failed(f"{complaint} in layer {layer.name}, by {found:.2g} where {limit:.2g} is allowed")
+    return found
