@@ -16,7 +16,7 @@ from tests.spans import helpers
 from tests.spans.helpers import Case, doc, text
 from tests.spans.offloading import RAM
 
-NUM_TOKENS, NUM_BLOCKS = 100_000, 20_000
+NUM_TOKENS, NUM_BLOCKS = 100_000, 32_000
 SETTINGS = helpers.ENVIRONMENT | helpers.DEFAULT_POLICY | {"VLLM_V1_SPANS_ROUTES": "1"}
 SETTINGS |= {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
 OPTIONS = {"max_model_len": 1 << 18, "max_num_batched_tokens": 8192, "num_gpu_blocks_override": NUM_BLOCKS}
