@@ -385,7 +385,8 @@ def test_a_marker_is_honoured_where_the_template_tests_the_form_of_the_text(
     response = f"<tool_response>\n{prose(1)}\n</tool_response>"
     chat(client, user(part(response), "Why?"))
     messages = [
-        ASK,
+        # Long, so that the two renderings start alike and differ only further on.
+        {"role": "user", "content": prose(8)},
         {"role": "assistant", "content": "Yes."},
         {"role": "user", "content": response, **MARKED},
     ]
