@@ -1,6 +1,8 @@
 """A virtual environment outside the checkout."""
 
+import configparser
 import contextlib
+import functools
 import os
 import signal
 import socket
@@ -8,9 +10,11 @@ import subprocess
 import sys
 import time
 import venv
+from importlib import metadata
 from pathlib import Path
 
 import httpx
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
@@ -31,11 +35,16 @@ class Environment:
         self.prefix = folder / "venv"
         venv.create(self.prefix, symlinks=True)
         [self.site_packages] = self.prefix.glob("lib/*/site-packages")
+        # pip installs nothing but this package here, so what it would have fetched is linked in.
+        self._required = folder / "required"
+        self._required.mkdir()
+        for path in _required_paths():
+            (self._required / path.name).symlink_to(path)
         self.use("without_vllm")
 
     def use(self, libraries):
         self._using = libraries
-        (self.site_packages / "libraries.pth").write_text(f"{self.libraries[libraries]}\n")
+        (self.site_packages / "libraries.pth").write_text(f"{self.libraries[libraries]}\n{self._required}\n")
 
     def files(self):
         return {path for path in self.prefix.rglob("*") if not path.is_dir()}
@@ -82,6 +91,22 @@ class Environment:
         options = ["-y"] if action == "uninstall" else ["--no-index", "--no-deps", "--no-build-isolation"]
         self.run("python", "-m", "pip", action, *options, *arguments)
         self.use(using)
+
+
+@functools.cache
+def _required_paths():
+    """The installed modules of setup.cfg's `install_requires`, and of whatever those require."""
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    waiting, paths = setup["options"]["install_requires"].strip().splitlines(), set()
+    while waiting:
+        requirement = Requirement(waiting.pop())
+        if requirement.marker is None or requirement.marker.evaluate({"extra": ""}):
+            found = metadata.distribution(requirement.name)
+            names = {file.parts[0] for file in found.files} - {"..", "__pycache__"}
+            paths |= {found.locate_file(name) for name in names}
+            waiting += found.requires or []
+    return paths
 
 
 def _is_up(url):
