@@ -6,8 +6,7 @@ import socket
 import pytest
 
 from tests.cli.mock_server import MockVllm, listen
-from vllm_patches.cli import main
-from vllm_patches.cli.doctor import connection
+from vllm_patches.cli import connection, main
 
 KEY = "sk-very-secret"
 
@@ -44,6 +43,7 @@ def test_doctor_takes_the_key_from_the_environment(doctor, monkeypatch):
     [
         ("", [], f"Bearer {KEY}"),
         ("", ["--api-key", "given"], "Bearer given"),
+        ("", ["--api-key", "given "], "Bearer given"),
         ("", ["--api-key", ""], None),
         ("a:b@", [], "Basic YTpi"),
     ],
@@ -85,6 +85,22 @@ def test_a_proxy_in_the_environment_is_not_used_for_loopback(doctor, unused_port
     monkeypatch.setenv("no_proxy", "")
     with listen(MockVllm()) as url:
         assert doctor(url).status == 0
+
+
+def test_another_host_is_reached_through_the_proxy(doctor, unused_port, monkeypatch):
+    monkeypatch.setattr(connection, "_is_loopback", lambda host: False)
+    monkeypatch.setenv("no_proxy", "")
+    url, paths = address_of(unused_port), []
+    with listen(lambda path, *rest: paths.append(path) or (404, "")) as proxy:
+        monkeypatch.setenv("http_proxy", proxy)
+        doctor(url)
+    assert paths == [f"{url}/v1/models"]
+
+
+def test_a_long_body_is_not_read_to_its_end(monkeypatch):
+    monkeypatch.setattr(connection, "_LARGEST_BODY", 4096)
+    with listen(lambda *request: (200, "a" * 2**20)) as url:
+        assert 4096 <= len(connection.Connection(url, None).get("/metrics")) < 2**17
 
 
 @pytest.mark.parametrize(

@@ -220,7 +220,7 @@ def piped(path, content):
 @pytest.mark.parametrize("is_pipe", [False, True], ids=["file", "pipe"])
 def test_json_lines_are_streamed(capsys, tmp_path, monkeypatch, is_pipe):
     # The mock states no length, so this much is reserved for each of its answers.
-    monkeypatch.setattr("vllm_patches.cli.doctor.connection._LARGEST_BODY", 4096)
+    monkeypatch.setattr("vllm_patches.cli.connection._LARGEST_BODY", 4096)
     content, file = (json.dumps({"text": "word " * 20_000}) + "\n").encode() * 200, tmp_path / "a.jsonl"
     piped(file, content) if is_pipe else file.write_bytes(content)
     with listen(library) as url:

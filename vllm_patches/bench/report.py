@@ -27,7 +27,9 @@ _PANELS = ("right_answers", "answer_agreement", "first_token_kl", "tokens_recomp
 _STOCK = {"answer_agreement": Estimate(1, None, None), "first_token_kl": Estimate(0, None, None)}
 
 
-def table(rows: Sequence[Row]) -> str:
+def cells(rows: Sequence[Row]) -> list[list[str]]:
+    """A line for each measure, and a column for each of `rows`."""
+
     def cell(value: Estimate | None, style: str) -> str:
         if value is None:
             return "-"
@@ -38,8 +40,7 @@ def table(rows: Sequence[Row]) -> str:
     for key, (label, style) in _LINES.items():
         if any(row.get(key) for row in rows):
             lines.append([label, *(cell(row.get(key), style) for row in rows)])
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return lines
 
 
 def write_json(path: Path, setup: dict[str, Any], rows: Sequence[Row]) -> None:

@@ -3,8 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from vllm_patches.bench import command as bench
-from vllm_patches.cli import run, status, version
+from vllm_patches.cli import bench, run, status, version
 from vllm_patches.cli.doctor import command as doctor
 from vllm_patches.cli.spans import command as spans
 

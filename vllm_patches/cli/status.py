@@ -12,6 +12,7 @@ import sys
 import textwrap
 from collections.abc import Iterator
 
+from vllm_patches.cli.table import table
 from vllm_patches.core import guards, imports, settings
 from vllm_patches.core.entry import BROKEN
 from vllm_patches.core.log import logger
@@ -42,15 +43,8 @@ class Report:
     def as_table(self) -> str:
         rows = [("PATCH", "STATE", "TOGGLE", "REASON")]
         rows += [(s.name, s.state, toggle_of(s.name), s.reason) for s in self.patches]
-        widths = [max(len(row[column]) for row in rows) + 2 for column in range(3)]
-        indent = sum(widths)
-        room = max(shutil.get_terminal_size((160, 24)).columns - indent, 40)
-        lines = [f"vLLM: {self.vllm or 'not found'}", ""]
-        for *cells, reason in rows:
-            wrapped = textwrap.wrap(reason, room, break_long_words=False, break_on_hyphens=False)
-            start = "".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True))
-            lines.append((start + ("\n" + " " * indent).join(wrapped)).rstrip())
-        return "\n".join(lines)
+        width = shutil.get_terminal_size((160, 24)).columns
+        return f"vLLM: {self.vllm or 'not found'}\n\n{table(rows, width)}"
 
 
 def collect() -> Report:

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 from vllm_patches.cli.doctor.distance import Answer, distance
 from vllm_patches.cli.doctor.prompts import Probes
-from vllm_patches.cli.doctor.report import REPORT_A_BUG, Check, Problem
+from vllm_patches.cli.doctor.report import REPORT_A_BUG, Check
 from vllm_patches.cli.doctor.server import Markers, Server, new_salt
+from vllm_patches.cli.problem import Problem
 
 
 class Accuracy:

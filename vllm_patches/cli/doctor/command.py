@@ -13,8 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    # Imported here so that the other commands do not wait for urllib and ssl.
-    from vllm_patches.cli.doctor.connection import Connection
+    # Imported here so that the other commands do not wait for httpx.
+    from vllm_patches.cli.connection import Connection
     from vllm_patches.cli.doctor.examination import examine
 
     try:

@@ -5,13 +5,14 @@ import functools
 from collections.abc import Iterator
 
 from vllm_patches.cli import version
+from vllm_patches.cli.connection import Connection
 from vllm_patches.cli.doctor import prompts
 from vllm_patches.cli.doctor.accuracy import Accuracy
 from vllm_patches.cli.doctor.chat import Chat
-from vllm_patches.cli.doctor.connection import Connection
-from vllm_patches.cli.doctor.report import Check, Problem, Report
+from vllm_patches.cli.doctor.report import Check, Report
 from vllm_patches.cli.doctor.reuse import Reuse
 from vllm_patches.cli.doctor.server import Server
+from vllm_patches.cli.problem import Problem
 
 
 def examine(connection: Connection) -> Report:

@@ -1,19 +1,20 @@
 """What `/metrics` says about one request: the counters before it, taken from the counters after it."""
 
-import re
+import math
 import time
 from collections import Counter
 from dataclasses import dataclass
 
-from vllm_patches.cli.doctor.connection import Connection
-from vllm_patches.cli.doctor.report import Problem
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
-_GENERATED = "generation_tokens"
-_REUSED = "span_cache_reused_tokens"
-_FALLBACKS = "span_cache_fallbacks"
-_SAMPLE = re.compile(rf"^vllm:({_GENERATED}|{_REUSED}|{_FALLBACKS})_total{{(.*)}} (\d[\d.e+]*)", re.MULTILINE)
-_REASON = re.compile(r'\breason="(\w+)"')
-_CACHE_DTYPE = re.compile(r'^vllm:cache_config_info{.*\bcache_dtype="(\w+)"', re.MULTILINE)
+from vllm_patches.cli.connection import Connection
+from vllm_patches.cli.problem import Problem
+
+_GENERATED = "vllm:generation_tokens_total"
+_REUSED = "vllm:span_cache_reused_tokens_total"
+_FALLBACKS = "vllm:span_cache_fallbacks_total"
+_CACHE_CONFIG = "vllm:cache_config_info"
 # vLLM updates its counters just after it answers.
 _LAG_SECONDS = 2.0
 
@@ -33,15 +34,15 @@ class Metrics:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._usable = True
-        found = _CACHE_DTYPE.search(self._page())
-        self.kv_cache_dtype = found[1] if found else None
+        dtypes = (sample.labels.get("cache_dtype") for sample in self._samples(_CACHE_CONFIG))
+        self.kv_cache_dtype = next(map(connection.quote, filter(None, dtypes)), None)
 
     def read(self) -> Counter[str] | None:
-        """Counters summed over ranks. A fallback's key is "span_cache_fallbacks:<reason>"."""
+        """Counters summed over ranks. A fallback's key is its reason."""
         counters: Counter[str] = Counter()
-        for name, labels, value in _SAMPLE.findall(self._page()):
-            reason = _REASON.search(labels) if name == _FALLBACKS else None
-            counters[f"{name}:{reason[1]}" if reason else name] += round(float(value))
+        for sample in self._samples(_GENERATED, _REUSED, _FALLBACKS):
+            key = sample.labels.get("reason", "") if sample.name == _FALLBACKS else sample.name
+            counters[key] += round(sample.value)
         self._usable = _GENERATED in counters and _REUSED in counters
         return counters if self._usable else None
 
@@ -51,15 +52,19 @@ class Metrics:
         while before is not None and (after := self.read()) is not None:
             risen = after - before
             if risen[_GENERATED]:
-                reasons = frozenset(key.partition(":")[2] for key in risen if ":" in key)
+                reasons = frozenset(map(self._connection.quote, risen.keys() - {_GENERATED, _REUSED, ""}))
                 return Change(risen[_REUSED], reasons, quiet=risen[_GENERATED] == 1)
             self._usable = time.monotonic() < deadline
             time.sleep(0.1)
         return None
 
-    def _page(self) -> str:
+    def _samples(self, *names: str) -> list[Sample]:
         try:
-            return self._connection.get("/metrics") if self._usable else ""
-        except Problem:
+            page = self._connection.get("/metrics") if self._usable else ""
+            # The parser is slow on a page full of histograms, and gives up at anyone's malformed line.
+            ours = "\n".join(line for line in page.split("\n") if line.partition("{")[0] in names)
+            samples = [sample for family in text_string_to_metric_families(ours) for sample in family.samples]
+            return [sample for sample in samples if math.isfinite(sample.value)]
+        except (Problem, ValueError, IndexError, OverflowError):
             self._usable = False
-            return ""
+            return []

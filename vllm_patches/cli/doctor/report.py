@@ -2,23 +2,18 @@
 
 import dataclasses
 import json
-import textwrap
 from dataclasses import dataclass, field
 from typing import Literal
+
+from vllm_patches.cli.table import table
 
 # "unknown" means that the server gave no evidence either way. Like "fail", it makes the exit status 1.
 State = Literal["pass", "fail", "unknown", "skip", "note"]
 
 REPORT_A_BUG = "Report this output and the server's log to vllm-patches. Until then, do not mark spans."
 _WIDTH = 110
-
-
-class Problem(Exception):
-    """Stops the examination. `status` is the HTTP status, if the server answered with an error."""
-
-    def __init__(self, cause: str, remedy: str, status: int | None = None) -> None:
-        super().__init__(cause)
-        self.cause, self.remedy, self.status = cause, remedy, status
+# Room for the longest state and name, so that every run's table looks alike.
+_WIDTHS = (7, 16)
 
 
 @dataclass(frozen=True)
@@ -58,7 +53,7 @@ class Report:
         for index, check in enumerate(self.checks):
             if index == 0 or check.rank != self.checks[index - 1].rank:
                 lines += [""] if check.rank is None else ["", f"Data-parallel rank {check.rank}"]
-            lines += _row(check)
+            lines.append(table(_rows(check), _WIDTH, _WIDTHS))
         return "\n".join([*lines, "", self._verdict()])
 
     def _verdict(self) -> str:
@@ -69,10 +64,7 @@ class Report:
         return "Whether spans work on this server could not be checked."
 
 
-def _row(check: Check) -> list[str]:
+def _rows(check: Check) -> list[tuple[str, str, str]]:
     state = check.state.upper() if check.state in ("fail", "unknown") else check.state
-    start = f"{state:<9}{check.name:<18}"
-    lines: list[str] = []
-    for text in (check.detail, check.remedy and f"What to do: {check.remedy}"):
-        lines += textwrap.wrap(text, _WIDTH - len(start), break_long_words=False, break_on_hyphens=False)
-    return [(" " * len(start) if index else start) + line for index, line in enumerate(lines)]
+    remedy = [("", "", f"What to do: {check.remedy}")] if check.remedy else []
+    return [(state, check.name, check.detail), *remedy]

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_patches.cli.doctor.connection import GIVE_VLLMS_ADDRESS, Connection
+from vllm_patches.cli.connection import GIVE_VLLMS_ADDRESS, Connection
 from vllm_patches.cli.doctor.distance import Answer
 from vllm_patches.cli.doctor.metrics import Metrics
-from vllm_patches.cli.doctor.report import Problem
+from vllm_patches.cli.problem import Problem
 from vllm_patches.spans.prompt import markers
 
 Markers = Mapping[str, object]
@@ -144,7 +144,7 @@ class Server:
 
     def _post(self, path: str, body: Mapping[str, object], salt: str, rank: int | None) -> Any:
         body = {"model": self._model, "temperature": 0, "cache_salt": salt, **body}
-        return self._connection.post_json(path, body, {} if rank is None else {_RANK_HEADER: str(rank)})
+        return self._connection.call("POST", path, body, {} if rank is None else {_RANK_HEADER: str(rank)})
 
 
 def _base_model(connection: Connection) -> tuple[str, int]:

@@ -11,8 +11,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from urllib.parse import quote
 
-from vllm_patches.cli.doctor.connection import GIVE_VLLMS_ADDRESS, Connection
-from vllm_patches.cli.doctor.report import Problem
+from tqdm import tqdm
+
+from vllm_patches.cli.connection import GIVE_VLLMS_ADDRESS, Connection
+from vllm_patches.cli.problem import Problem
 from vllm_patches.cli.spans.files import Corpus, Document
 from vllm_patches.records import Unreadable
 from vllm_patches.spans.planning.costs import MIN_SPLICED_TOKENS
@@ -21,7 +23,8 @@ from vllm_patches.spans.prompt.documents import MAX_BODY_BYTES
 _PATH = "/v1/spans"
 # Small enough for the bar to move, and for a busy server to answer in time.
 _BATCH_DOCUMENTS, _BATCH_CHARACTERS = 64, 32_000
-_BAR_WIDTH = 30
+_BAR = "[{bar:30}] {n}/{total} documents"
+# Fixed widths, since `add` prints each row before it knows the next.
 _ROW = "{:<37}  {:>7}  {:<12}  {:<6}  {:>6}  {}"
 _HEADINGS = ("ID", "TOKENS", "PLACE", "PINNED", "HITS")
 _NO_ROUTES = f"The server has no {_PATH}. Start it with VLLM_PATCHES_SPAN_CACHE=1 and VLLM_V1_SPANS_ROUTES=1."
@@ -32,21 +35,18 @@ def add(connection: Connection, documents: Corpus, pin: bool, salt: str | None) 
     num_tried = num_stored = 0
     verb, stopped_at = "stored and pinned" if pin else "stored", ""
     try:
-        for batch in _batches(documents):
-            stopped_at = f" It stopped at {batch[0].origin}."
-            _draw_bar(num_tried, len(documents))
-            stored = _store(connection, batch, pin, salt)
-            _erase_bar()
-            for document, span in stored:
-                if not ids:
-                    print(_ROW.format(*_HEADINGS, "FROM"))
-                ids.add(span["id"])
-                num_stored += 1
-                print(_row(span, document.origin), flush=True)
-                if span["tokens"] < MIN_SPLICED_TOKENS:
-                    say(f"{document.origin} is too short to be spliced, so requests will compute it anyway.")
-            num_tried += len(batch)
-            stopped_at = f" It stopped after {batch[-1].origin}."
+        with _progress_bar(len(documents)) as bar:
+            for batch in _batches(documents):
+                stopped_at = f" It stopped at {batch[0].origin}."
+                for document, span in _store(connection, batch, pin, salt):
+                    if not ids:
+                        tqdm.write(_ROW.format(*_HEADINGS, "FROM"))
+                    ids.add(span["id"])
+                    num_stored += 1
+                    _show_stored(document, span)
+                num_tried += len(batch)
+                bar.update(len(batch))
+                stopped_at = f" It stopped after {batch[-1].origin}."
     # A file is unreadable here only if it has changed since it was checked.
     except (Problem, Unreadable, KeyboardInterrupt):
         say(f"{num_stored} of {len(documents)} documents were {verb}, and stay so.{stopped_at}")
@@ -73,7 +73,7 @@ def remove(connection: Connection, ids: Sequence[str]) -> bool:
             )
             continue
         try:
-            answer = connection.send_json("DELETE", f"{_PATH}/{quote(span_id, safe='')}")
+            answer = connection.call("DELETE", f"{_PATH}/{quote(span_id, safe='')}")
         except Problem as problem:
             if problem.status != 404 or "no span" not in problem.cause:
                 raise
@@ -91,8 +91,7 @@ def remove(connection: Connection, ids: Sequence[str]) -> bool:
 
 
 def say(text: str) -> None:
-    _erase_bar()
-    print(f"vllm-patches spans: {_escaped(text)}", file=sys.stderr)
+    tqdm.write(f"vllm-patches spans: {_escaped(text)}", file=sys.stderr)
 
 
 def explain(problem: Problem) -> str:
@@ -132,7 +131,7 @@ def _store(
             say(f"not stored: {left[0].origin} is over the {MAX_BODY_BYTES >> 20} MiB that a call may have.")
             break
         try:
-            return list(zip(left, _spans_in(connection.post_json(_PATH, body, {})), strict=True))
+            return list(zip(left, _spans_in(connection.call("POST", _PATH, body)), strict=True))
         except Problem as problem:
             refused = re.search(r"documents\[(\d+)\] (.*)", problem.cause)
             if problem.status != 400 or not refused:
@@ -143,7 +142,7 @@ def _store(
 
 def _list(connection: Connection, salt: str | None) -> list[dict[str, Any]]:
     headers = {} if salt is None else {"X-Cache-Salt": quote(salt, safe="")}
-    return _spans_in(connection.send_json("GET", _PATH, headers))
+    return _spans_in(connection.call("GET", _PATH, headers=headers))
 
 
 def _spans_in(answer: Any) -> list[dict[str, Any]]:
@@ -163,12 +162,13 @@ def _row(span: dict[str, Any], origin: str = "") -> str:
     return _escaped(_ROW.format(span["id"], span["tokens"], place, pinned, span["hits"], origin)).rstrip()
 
 
-def _draw_bar(num_done: int, total: int) -> None:
-    if sys.stderr.isatty():
-        bar = "#" * (_BAR_WIDTH * num_done // total)
-        print(f"\r[{bar:<{_BAR_WIDTH}}] {num_done}/{total} documents", end="", file=sys.stderr, flush=True)
+def _show_stored(document: Document, span: dict[str, Any]) -> None:
+    tqdm.write(_row(span, document.origin))
+    sys.stdout.flush()
+    if span["tokens"] < MIN_SPLICED_TOKENS:
+        say(f"{document.origin} is too short to be spliced, so requests will compute it anyway.")
 
 
-def _erase_bar() -> None:
-    if sys.stderr.isatty():
-        print("\r\033[K", end="", file=sys.stderr, flush=True)
+def _progress_bar(total: int) -> tqdm:
+    # With `disable=None`, only a terminal gets it.
+    return tqdm(total=total, bar_format=_BAR, ascii=" #", mininterval=0, leave=False, disable=None)

@@ -28,9 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _spans(arguments: argparse.Namespace) -> int:
-    # Imported here so that the other commands do not wait for urllib and ssl.
-    from vllm_patches.cli.doctor.connection import Connection
-    from vllm_patches.cli.doctor.report import Problem
+    # Imported here so that the other commands do not wait for httpx.
+    from vllm_patches.cli.connection import Connection
+    from vllm_patches.cli.problem import Problem
     from vllm_patches.cli.spans import actions, files
     from vllm_patches.records import Unreadable, is_unicode
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from vllm_patches.bench import data, sets
 from vllm_patches.bench.data import BenchError, Example
+from vllm_patches.cli.table import table
 
 _GAPS, _DOCUMENTS = (0, 16, 32), 4
 
@@ -128,7 +129,7 @@ def _bench(arguments: argparse.Namespace) -> None:
         "dtype": engine.dtype,
         "vllm": vllm_version(),
     }
-    print(", ".join(f"{key} {value}" for key, value in setup.items()), report.table(rows), sep="\n\n")
+    print(", ".join(f"{key} {value}" for key, value in setup.items()), table(report.cells(rows)), sep="\n\n")
     report.write_json(json_file, setup, rows)
     if can_plot:
         report.write_plot(plot_file, setup, rows)

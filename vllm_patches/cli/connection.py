@@ -2,31 +2,26 @@
 
 import base64
 import contextlib
-import http.client
 import ipaddress
 import json
 import os
 import re
 import ssl
-import urllib.error
 import urllib.request
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import SplitResult, unquote, urljoin, urlsplit
 
-from vllm_patches.cli.doctor.report import Problem
+import httpx
+
+from vllm_patches.cli.problem import Problem
 
 GET_TIMEOUT_SECONDS = 10
 # A request may wait in a busy server's queue.
-POST_TIMEOUT_SECONDS = 300
+CALL_TIMEOUT_SECONDS = 300
 _LARGEST_BODY = 64 * 2**20
 _API_PATH = re.compile(r"(/v1(/models|/completions|/chat/completions|/responses)?)?/*$")
 GIVE_VLLMS_ADDRESS = "Give the address of `vllm serve` itself, not that of a gateway or another service."
-
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *unused: object, **also_unused: object) -> None:
-        """urllib would pass the Authorization header on to the new address."""
 
 
 class Connection:
@@ -38,32 +33,37 @@ class Connection:
         key_source = "--api-key"
         if api_key is None and parts.username is None:
             key_source, api_key = "VLLM_API_KEY", os.environ.get("VLLM_API_KEY")
+        # HTTP drops a header's last spaces, and httpx would refuse them in a message that repeats the key.
+        api_key = api_key and api_key.rstrip(" ")
         self._secrets = [api_key, parts.password, unquote(parts.password or "") or parts.username]
-        self._headers = {"Content-Type": "application/json"}
+        # Nothing is decompressed, so the limit on a body bounds the memory that it takes.
+        headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         if api_key:
             if not (api_key.isascii() and api_key.isprintable()):
                 raise ValueError(f"{key_source} has a line break or another character that HTTP cannot carry")
-            self._headers["Authorization"] = f"Bearer {api_key}"
+            headers["Authorization"] = f"Bearer {api_key}"
         elif parts.username is not None:
             login = base64.b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
-            self._headers["Authorization"] = f"Basic {login}"
+            headers["Authorization"] = f"Basic {login}"
             self._secrets.append(login)
-        # A proxy named in the environment would take "localhost" to mean itself.
-        proxies = urllib.request.ProxyHandler({} if _is_loopback(parts.hostname or "") else None)
-        self._opener = urllib.request.build_opener(_NoRedirects, proxies)
+        self._client = _client(parts, headers)
 
     def get(self, path: str) -> str:
-        return self._send(path, None, {}, GET_TIMEOUT_SECONDS)
+        return self._send("GET", path, GET_TIMEOUT_SECONDS)
 
     def get_json(self, path: str) -> Any:
-        return self._parse(path, self.get(path))
+        return _parse(path, self.get(path))
 
-    def post_json(self, path: str, body: Mapping[str, object], headers: Mapping[str, str]) -> Any:
-        return self._parse(path, self._send(path, json.dumps(body).encode(), headers, POST_TIMEOUT_SECONDS))
-
-    def send_json(self, method: str, path: str, headers: Mapping[str, str] | None = None) -> Any:
-        """A call without a body that the engine answers, and so may have to wait for."""
-        return self._parse(path, self._send(path, None, headers or {}, POST_TIMEOUT_SECONDS, method))
+    def call(
+        self,
+        method: str,
+        path: str,
+        body: Mapping[str, object] | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Any:
+        """The JSON from a route that the engine answers, and so may have to wait for."""
+        content = None if body is None else json.dumps(body)
+        return _parse(path, self._send(method, path, CALL_TIMEOUT_SECONDS, content=content, headers=headers))
 
     def quote(self, said: object) -> str:
         """Something that the server said, fit to print: one short line, with no credentials."""
@@ -75,47 +75,31 @@ class Connection:
         text = " ".join("".join(c if c.isprintable() else " " for c in text[:2000]).split())
         return text if len(text) <= 240 else f"{text[:240]}..."
 
-    def _send(
-        self,
-        path: str,
-        body: bytes | None,
-        headers: Mapping[str, str],
-        timeout: float,
-        method: str | None = None,
-    ) -> str:
-        request = urllib.request.Request(self.url + path, body, {**self._headers, **headers}, method=method)
+    def _send(self, method: str, path: str, timeout: float, **request: Any) -> str:
         try:
-            with self._opener.open(request, timeout=timeout) as response:
-                return response.read(_LARGEST_BODY).decode(errors="replace")
-        except urllib.error.HTTPError as error:
-            with error:
-                raise self._refused(path, error) from None
-        except (OSError, http.client.HTTPException, UnicodeError) as error:
-            cause = error.reason if isinstance(error, urllib.error.URLError) else error
-            raise self._unanswered(path, cause, timeout) from None
+            with self._client.stream(method, self.url + path, timeout=timeout, **request) as response:
+                if not response.is_success:
+                    raise self._refused(path, response)
+                return _read(response)
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+            raise self._unanswered(path, error, timeout) from None
 
-    def _parse(self, path: str, text: str) -> Any:
-        try:
-            return json.loads(text)
-        except ValueError:
-            raise Problem(f"This is not vLLM: {path} did not answer with JSON.", GIVE_VLLMS_ADDRESS) from None
-
-    def _refused(self, path: str, error: urllib.error.HTTPError) -> Problem:
-        status = error.code
-        if 300 <= status < 400:
+    def _refused(self, path: str, response: httpx.Response) -> Problem:
+        status = response.status_code
+        if response.is_redirect:
             target = "another address"
-            with contextlib.suppress(ValueError):
-                target = _without_credentials(_split(urljoin(self.url + path, error.headers["Location"])))
+            with contextlib.suppress(KeyError, ValueError):
+                target = _without_credentials(_split(urljoin(self.url + path, response.headers["Location"])))
             cause = f"{path} redirects to {self.quote(target)}, and no redirect is followed."
             return Problem(cause, "If that is your server, give it as --url.", status)
         if status in (401, 403):
-            sent = "Authorization" in self._headers
+            sent = "Authorization" in self._client.headers
             cause = "The server refused the key" if sent else "The server wants a key"
             remedy = "Pass --api-key, or set VLLM_API_KEY, with the key that the server was started with."
             return Problem(f"{cause} (HTTP {status} from {path}).", remedy, status)
-        said = str(error.reason)
-        with contextlib.suppress(OSError, http.client.HTTPException, ValueError, LookupError, TypeError):
-            said = json.loads(error.read(_LARGEST_BODY))["error"]["message"]
+        said = response.reason_phrase
+        with contextlib.suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
+            said = json.loads(_read(response))["error"]["message"]
         if status == 429:
             remedy = "Run doctor again when the server is less busy."
         elif status >= 500:
@@ -124,7 +108,11 @@ class Connection:
             remedy = f"{GIVE_VLLMS_ADDRESS} Its model must be one that generates text."
         return Problem(f"{path} answered HTTP {status}: {self.quote(said)}", remedy, status)
 
-    def _unanswered(self, path: str, cause: object, timeout: float) -> Problem:
+    def _unanswered(self, path: str, error: Exception, timeout: float) -> Problem:
+        # httpx has one exception for every failure to connect. The socket's own is further down the chain.
+        cause: BaseException = error
+        while not isinstance(cause, OSError) and (earlier := cause.__cause__ or cause.__context__):
+            cause = earlier
         if isinstance(cause, ConnectionRefusedError):
             remedy = (
                 "Check the host and port. `vllm serve` answers once it logs that its startup is complete."
@@ -142,6 +130,48 @@ class Connection:
         return Problem(f"{path} gave no HTTP answer: {self.quote(cause)}", remedy)
 
 
+def _client(parts: SplitResult, headers: Mapping[str, str]) -> httpx.Client:
+    try:
+        return httpx.Client(
+            headers=headers,
+            follow_redirects=False,
+            # The system's certificates, or SSL_CERT_FILE's, in place of httpx's own bundle.
+            verify=ssl.create_default_context(),
+            proxy=_proxy_for(parts),
+            trust_env=False,
+            # No socket outlives its request, so there is nothing to close.
+            limits=httpx.Limits(max_keepalive_connections=0),
+        )
+    except (ValueError, ImportError, httpx.InvalidURL):
+        # httpx's message may repeat the proxy's login.
+        raise ValueError(f"{parts.scheme}_proxy must look like http://HOST:PORT") from None
+
+
+def _proxy_for(parts: SplitResult) -> str | None:
+    """httpx's own search fails on settings that are meant for other hosts, such as a SOCKS `all_proxy`."""
+    proxy = urllib.request.getproxies().get(parts.scheme)
+    # A proxy would take "localhost" to mean itself.
+    if not proxy or _is_loopback(parts.hostname or "") or urllib.request.proxy_bypass(_host_and_port(parts)):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _read(response: httpx.Response) -> str:
+    body = bytearray()
+    for chunk in response.iter_raw():
+        body += chunk
+        if len(body) >= _LARGEST_BODY:
+            break
+    return body.decode(errors="replace")
+
+
+def _parse(path: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise Problem(f"This is not vLLM: {path} did not answer with JSON.", GIVE_VLLMS_ADDRESS) from None
+
+
 def _split(url: str) -> SplitResult:
     url = url.strip()
     with contextlib.suppress(ValueError):
@@ -156,7 +186,11 @@ def _split(url: str) -> SplitResult:
 
 def _without_credentials(parts: SplitResult) -> str:
     """The server's root. A query can hold a token too, so it is left out."""
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{_API_PATH.sub('', parts.path, count=1)}"
+    return f"{parts.scheme}://{_host_and_port(parts)}{_API_PATH.sub('', parts.path, count=1)}"
+
+
+def _host_and_port(parts: SplitResult) -> str:
+    return parts.netloc.rpartition("@")[2]
 
 
 def _is_loopback(host: str) -> bool:
