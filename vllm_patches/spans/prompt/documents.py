@@ -1,7 +1,9 @@
 """Documents that come on their own, in the body of `POST /v1/spans`."""
 
 import json
-from typing import NamedTuple
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
 from vllm_patches.records import is_text
 from vllm_patches.spans.prompt.tokenizer import Tokenizer, count_tokens_up_to
@@ -12,38 +14,52 @@ MAX_DOCUMENTS, MAX_TOKENS = 1024, 1 << 20
 MAX_BODY_BYTES = 32 << 20
 
 
-class Body(NamedTuple):
-    documents: list[str]
-    pin: bool
-    cache_salt: str | None
-    model: str | None
+def _text(value: str) -> str:
+    if not is_text(value):
+        raise ValueError
+    return value
+
+
+def _salt(value: str) -> str:
+    """vLLM has its own rule for a blank salt."""
+    return _text(value) if value.strip() else value
+
+
+class Body(BaseModel, strict=True, frozen=True):
+    """Each description ends the sentence "<key> must be ..."."""
+
+    documents: list[Annotated[str, AfterValidator(_text)]] = Field(
+        min_length=1, max_length=MAX_DOCUMENTS, description="a list of one or more texts"
+    )
+    pin: Annotated[bool | None, AfterValidator(bool)] = Field(False, description="true or false")
+    cache_salt: Annotated[str, AfterValidator(_salt)] | None = Field(None, description="Unicode text")
+    model: str | None = Field(None, description="the name of the served model")
 
 
 def read_body(raw: bytes) -> Body:
     """Raises a ValueError that names the key, and repeats no document."""
     try:
+        # pydantic's own parser would refuse half of a surrogate pair without saying which document has it.
         body = json.loads(raw)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"The body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise ValueError('The body must be an object, such as {"documents": ["text"]}.')
-    if (unknown := next((key for key in body if key not in Body._fields), None)) is not None:
-        raise ValueError(f"{unknown[:40]!a} is no key of this route; it has {', '.join(Body._fields)}.")
-    texts, pin, salt, model = (body.get(key) for key in Body._fields)
-    if not isinstance(texts, list) or not texts:
-        raise ValueError("documents must be a list of one or more texts.")
-    if len(texts) > MAX_DOCUMENTS:
-        raise ValueError(f"documents has {len(texts)} entries; a call may have {MAX_DOCUMENTS}.")
-    for index, text in enumerate(texts):
-        if not is_text(text):
-            raise ValueError(f"documents[{index}] must be Unicode text, and not empty.")
-    if not isinstance(pin, bool | None):
-        raise ValueError("pin must be true or false.")
-    if isinstance(salt, str) and salt.strip() and not is_text(salt):
-        raise ValueError("cache_salt must be Unicode text.")
-    if not isinstance(model, str | None):
-        raise ValueError("model must be the name of the served model.")
-    return Body(texts, bool(pin), salt, model)
+    # With `extra="forbid"`, a body of a million keys would stall the event loop with a million errors.
+    keys = Body.model_fields
+    if (unknown := next((key for key in body if key not in keys), None)) is not None:
+        raise ValueError(f"{unknown[:40]!a} is no key of this route; it has {', '.join(keys)}.")
+    try:
+        return Body.model_validate(body)
+    except ValidationError as error:
+        # pydantic's own message quotes the input.
+        first = error.errors()[0]
+    key, *index = first["loc"]
+    if first["type"] == "too_long":
+        raise ValueError(f"{key} has {len(body[key])} entries; a call may have {MAX_DOCUMENTS}.")
+    if index:
+        raise ValueError(f"{key}{index} must be Unicode text, and not empty.")
+    raise ValueError(f"{key} must be {keys[str(key)].description}.")
 
 
 def tokenize(tokenizer: Tokenizer, text: str, limit: int) -> list[int] | None:
