@@ -1,4 +1,4 @@
-# Prometheus rules for an engine that runs with VLLM_V1_SPANS_AUDIT. docs/audit.md explains the metrics.
+# Prometheus rules for an engine that runs with VLLM_V1_SPANS_AUDIT. docs/monitoring.md explains the metrics.
 # The thresholds are starting points: set them from what your own traffic shows while its answers are good.
 groups:
   - name: vllm-span-cache-audit

@@ -74,7 +74,7 @@ def test_the_docs_give_every_reason_with_its_description(reasons, name):
 
 
 def test_the_docs_name_every_counter():
-    page = (ROOT / "docs" / "span-cache.md").read_text()
+    page = (ROOT / "docs" / "monitoring.md").read_text()
     assert [
         name for name in (*metrics.COUNTERS, *metrics.COUNTERS_BY_REASON) if f"`{name}`" not in page
     ] == []

@@ -344,6 +344,6 @@ def test_a_share_outside_0_to_1_is_refused(monkeypatch, value):
 
 
 def test_the_docs_name_every_counter_and_label():
-    page = (ROOT / "docs" / "audit.md").read_text()
+    page = (ROOT / "docs" / "monitoring.md").read_text()
     labels = [one.value for _, _, values in metrics.AUDIT_COUNTERS.values() for one in values]
     assert [name for name in (*metrics.AUDIT_COUNTERS, *labels) if f"| `{name}` |" not in page] == []
