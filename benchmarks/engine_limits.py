@@ -74,7 +74,7 @@ def listing(llm: Any) -> bool:
             after = library.page(None, after)["last"]
             seconds.append(time.perf_counter() - started)
         print(
-            f"listing {count} documents: {sum(seconds):.2f} s, and {1e3 * max(seconds):.1f} ms at most at once"
+            f"listing {count} documents: {sum(seconds):.2f} s, {1e3 * max(seconds):.1f} ms a page at most"
         )
         per_document.append(sum(seconds) / count)
     return per_document[1] < 2 * per_document[0]

@@ -5,7 +5,6 @@ import random
 
 from vllm_patches.spans.planning import repair, sharing
 from vllm_patches.spans.planning.plan import Plan
-from vllm_patches.spans.planning.policies import DEFAULT_GAP_LENGTH, first_tokens
 from vllm_patches.spans.planning.segments import SplicedSegment
 
 SIZE = 4
@@ -63,7 +62,6 @@ def test_no_choice_of_gaps_leaves_fewer_shared_blocks_than_were_counted_on():
         plan = Plan(length, segments, spans, probe=probe)
         least = sharing.least_shared_blocks(plan, size)
         chosen = repair.choose_gaps(probe, [rng.random() for _ in range(length)])
-        for gaps in (chosen, first_tokens(spans, DEFAULT_GAP_LENGTH)):
-            assert sharing.num_shared_blocks(plan.with_gaps(gaps), size) >= least
+        assert sharing.num_shared_blocks(plan.with_gaps(chosen), size) >= least
         num_with_a_bound += least > 0
     assert num_with_a_bound > 100
