@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-gpu lint matrix compatibility newest clients
+.PHONY: setup demo quick test test-gpu lint matrix compatibility newest clients
 
 setup: $(READY)
 
@@ -15,6 +15,9 @@ $(READY): setup.cfg
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
+
+quick: $(READY)
+	$(BIN)/python -m pytest --quick $(ARGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest $(ARGS)

@@ -18,7 +18,7 @@ from pathlib import Path
 import httpx
 
 from tests import tiny_models
-from tests.spans.discovery.traffic import GRANITE, prose, question
+from tests.spans.features.discovery.traffic import GRANITE, prose, question
 from tests.spans.server import Server, serve
 
 TARGET, NUM_DOCUMENTS, NUM_RETRIEVED, NUM_MEASURED = 0.85, 12, 4, 12

@@ -17,8 +17,8 @@ from unittest import mock
 import numpy as np
 import psutil
 
-from tests.spans.discovery.traffic import GRANITE, Traffic, joined, prose, question
-from vllm_patches.spans.discovery import history
+from tests.spans.features.discovery.traffic import GRANITE, Traffic, joined, prose, question
+from vllm_patches.spans.features.discovery import history
 
 MOST_MILLISECONDS = 1.0
 MILLION = 1_000_000
@@ -102,18 +102,18 @@ def output_part() -> bool:
     from tests import tiny_models
     from tests.spans.helpers import difference
     from vllm_patches.bench.engine import Engine
+    from vllm_patches.spans.features.discovery.listener import Discovery
     from vllm_patches.spans.prompt.builder import Prompt
-    from vllm_patches.spans.vllm_hooks import discovery
 
     to = Traffic()
     bodies = (joined([prose((n, part), 200) for part in range(4)], question(n)) for n in range(100))
     prompts, seconds = [Prompt(to.tokens(**body), {}) for body in bodies], []
     sampling = {"max_tokens": 4, "logprobs": 10, "ignore_eos": True}
-    add_request = discovery.add_request
+    find_spans = Discovery.find_spans
 
     def timed(*arguments: object) -> bool:
         started = time.thread_time()
-        result = add_request(*arguments)
+        result = find_spans(*arguments)
         seconds.append(time.thread_time() - started)
         return result
 
@@ -122,7 +122,7 @@ def output_part() -> bool:
         engine = Engine(model, max_model_len=2048, kv_cache_memory_bytes=256 << 20)
         with engine.stock():
             stock = engine.run(prompts, **sampling)[0]
-        with engine.discovering(), mock.patch.object(discovery, "add_request", timed):
+        with engine.discovering(), mock.patch.object(Discovery, "find_spans", timed):
             ours = engine.run(prompts, **sampling)[0]
     largest = max(map(difference, stock, ours))
     cost = sum(seconds) * MILLION / sum(len(one.token_ids) for one in prompts)

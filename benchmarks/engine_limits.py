@@ -17,7 +17,7 @@ from tests.spans.helpers import Case, doc, text
 from tests.spans.offloading import RAM
 
 NUM_TOKENS, NUM_BLOCKS = 100_000, 32_000
-SETTINGS = helpers.ENVIRONMENT | helpers.DEFAULT_POLICY | {"VLLM_V1_SPANS_ROUTES": "1"}
+SETTINGS = helpers.ENVIRONMENT | {"VLLM_V1_SPANS_ROUTES": "1"}
 SETTINGS |= {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
 OPTIONS = {"max_model_len": 1 << 18, "max_num_batched_tokens": 8192, "num_gpu_blocks_override": NUM_BLOCKS}
 OPTIONS |= {"hf_overrides": {"max_position_embeddings": 1 << 18}}
@@ -63,7 +63,7 @@ def waiting(llm: Any, num_spans: int, label: str) -> bool:
 
 
 def listing(llm: Any) -> bool:
-    library, per_document, stored = helpers.scheduler_of(llm).span_cache.librarian.library, [], 0
+    library, per_document, stored = helpers.scheduler_of(llm).span_cache.features["library"].library, [], 0
     for count in (9_000, 72_000):
         for first in range(stored, count, 1000):
             library.begin("call", [text(n, 20) for n in range(first, first + 1000)], None, False)
@@ -73,9 +73,7 @@ def listing(llm: Any) -> bool:
             started = time.perf_counter()
             after = library.page(None, after)["last"]
             seconds.append(time.perf_counter() - started)
-        print(
-            f"listing {count} documents: {sum(seconds):.2f} s, {1e3 * max(seconds):.1f} ms a page at most"
-        )
+        print(f"listing {count} documents: {sum(seconds):.2f} s, {1e3 * max(seconds):.1f} ms a page at most")
         per_document.append(sum(seconds) / count)
     return per_document[1] < 2 * per_document[0]
 

@@ -18,7 +18,7 @@ from vllm_patches.spans.kv.moves import moves
 from vllm_patches.spans.kv.rope import Rope
 from vllm_patches.spans.kv.torch_splice import TorchSplicer
 from vllm_patches.spans.kv.triton_splice import TritonSplicer
-from vllm_patches.spans.planning.step import Copy, Step
+from vllm_patches.spans.messages import Copy, Step
 
 BLOCK, SPAN, GAP = 64, 500, 32
 

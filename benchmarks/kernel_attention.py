@@ -8,10 +8,10 @@ from collections.abc import Callable
 import torch
 import triton.testing
 
+from vllm_patches.spans.features.sharing.shifts import Batch, Rotation, ShiftTable, rotate_shared_keys
+from vllm_patches.spans.features.sharing.triton_attention import attend
 from vllm_patches.spans.kv.rope import Rope
-from vllm_patches.spans.kv.shifts import Batch, Rotation, ShiftTable, turn_shared_keys
-from vllm_patches.spans.kv.triton_attention import attend
-from vllm_patches.spans.planning.step import SharedBlocks
+from vllm_patches.spans.messages import SharedBlocks
 
 BLOCK, GROUP, TARGET = 16, 4, 1.15
 # Rows, queries in each, and stretches of shared blocks: as at gap 32, and as after a probe.
@@ -52,9 +52,9 @@ def measure(
     shared = tuple(SharedBlocks(first, every - 2, 100 * first + 3) for first in firsts)
     rope = Rope(tuple(5e5 ** (-2 * i / size) for i in range(size // 2)))
     one_row = torch.randn(num_blocks, BLOCK, heads, 2 * size).to(stored_as).float()
-    turned = one_row.clone()
-    turn_shared_keys(turned[..., :size], rope, shared)
-    cache, copies = (one.to(device).repeat(rows, 1, 1, 1).to(stored_as) for one in (one_row, turned))
+    rotated = one_row.clone()
+    rotate_shared_keys(rotated[..., :size], rope, shared)
+    cache, copies = (one.to(device).repeat(rows, 1, 1, 1).to(stored_as) for one in (one_row, rotated))
 
     integers = functools.partial(torch.arange, dtype=torch.int32, device=device)
     tables = integers(rows * num_blocks).view(rows, -1)

@@ -14,7 +14,7 @@ from vllm_patches.spans.kv import torch_splice as splice
 from vllm_patches.spans.kv.layout import Declared, Layer, recognise
 from vllm_patches.spans.kv.moves import moves
 from vllm_patches.spans.kv.rope import Rope
-from vllm_patches.spans.planning.step import Copy, Step
+from vllm_patches.spans.messages import Copy, Step
 
 TARGET_MIB = 64
 BLOCK, LONGEST = 16, 1 << 18

@@ -16,10 +16,10 @@ from vllm_patches.bench.engine import Engine
 from vllm_patches.bench.samples import MODEL, REVISION
 from vllm_patches.bench.scores import estimate
 from vllm_patches.core.watch import WrapperWatch
+from vllm_patches.spans.hooks.engine.adapters import block_sizes_of
+from vllm_patches.spans.hooks.worker.runner import SpanWorker
 from vllm_patches.spans.kv.moves import moves
 from vllm_patches.spans.prompt.builder import Prompt
-from vllm_patches.spans.vllm_hooks.adapters import block_sizes_of
-from vllm_patches.spans.vllm_hooks.worker import SpanWorker
 
 SPAN, GAP = 100, 32
 

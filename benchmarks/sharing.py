@@ -37,7 +37,7 @@ def occupancy(
 ) -> tuple[int, int, int]:
     """The most blocks in use, the most requests that decode at once, and the preemptions."""
     from tests.spans import helpers, traffic
-    from tests.spans.sharing_simulation import share
+    from tests.spans.features.sharing.simulation import share
 
     rng, documents = random.Random(seed), [helpers.doc(n, length) for n in range(DOCUMENTS)]
     cases = [
@@ -75,14 +75,14 @@ def blocks(configs: Any, length: int) -> dict[str, bool]:
 
 @contextlib.contextmanager
 def sharing(engine: Engine, is_on: bool) -> Iterator[None]:
-    admission = engine.scheduler.span_cache.admission
-    if (rule := admission.sharing) is None:
+    listener = engine.scheduler.span_cache.features["sharing"]
+    if (rule := listener.placement) is None:
         raise RuntimeError("this engine does not share blocks")
-    admission.sharing = rule if is_on else None
+    listener.placement = rule if is_on else None
     try:
         yield
     finally:
-        admission.sharing = rule
+        listener.placement = rule
 
 
 def store(engine: Engine, documents: Sequence[list[int]]) -> None:

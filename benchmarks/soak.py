@@ -252,7 +252,7 @@ def main() -> int:
         variables |= {"SOAK_STATE_FILE": str(folder / "state"), "OMP_NUM_THREADS": "1"}
         if arguments.share:
             variables["VLLM_V1_SPANS_SHARE"] = "1"
-            options.append("--worker-extension-cls=tests.spans.source_watch.SourceWatch")
+            options.append("--worker-extension-cls=tests.spans.features.sharing.source_watch.SourceWatch")
         with serve(build_model(folder / "model"), folder / "log", *options, **variables) as server:
             started = time.monotonic()
             try:

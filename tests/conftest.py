@@ -7,7 +7,7 @@ import pytest
 # its kernels to compiler threads that it has not inherited, and wait for ever.
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 
-pytest_plugins = ["tests.gpu"]
+pytest_plugins = ["tests.gpu", "tests.quick"]
 
 
 @pytest.fixture

@@ -1,9 +1,11 @@
 """Checks each built-in patch's targets against the source of each vLLM release, and writes the tables."""
 
 import argparse
+import importlib.util
 import subprocess
 import sys
 import tempfile
+import textwrap
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +17,7 @@ from vllm_patches import Patch, Target
 from vllm_patches.core.guards import in_range, is_declared_for, misfit, release_of
 from vllm_patches.core.signatures import call_misfit, without_first
 from vllm_patches.patches import BUILT_IN, span_cache
-from vllm_patches.spans.vllm_hooks import interfaces
+from vllm_patches.spans import feature_list, interfaces
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "compatibility.md"
 MARKER = "<!-- `make compatibility` writes everything below this line. -->\n"
@@ -60,6 +62,9 @@ def check(patch: Patch, release: str, source: SourceTree) -> Fit:
 
 def described_in(release: str) -> dict[type, str]:
     """From each of the span cache's Protocols that holds for a release to the class that it describes."""
+    for folder in feature_list.FOLDERS:
+        if importlib.util.find_spec(module := f"vllm_patches.spans.{folder}.interfaces"):
+            importlib.import_module(module)
     number, classes = release_of(release), interfaces.VLLM_CLASSES
     return {
         one: classes[one] for one in classes if not number or in_range(number, interfaces.VLLM_VERSIONS[one])
@@ -116,7 +121,27 @@ def tables(fits: dict[str, list[Fit]]) -> str:
         ["Patch", "Purpose", "vLLM", "Grew from", "Can go when"],
         ([f"`{p.name}`", p.purpose, f"`{p.versions or 'any'}`", p.upstream, p.remove_when] for p in BUILT_IN),
     )
-    return f"\n## By release\n\n{by_release}\n## By patch\n\n{by_patch}"
+    by_part = span_cache_parts(
+        {release: row[BUILT_IN.index(span_cache.PATCH)] for release, row in fits.items()}
+    )
+    sections = {"By release": by_release, "The span cache by part": by_part, "By patch": by_patch}
+    return "".join(f"\n## {title}\n\n{text}" for title, text in sections.items())
+
+
+def span_cache_parts(fits: Mapping[str, Fit]) -> str:
+    """Of the newest release's targets, it counts those that every supported release has under that name."""
+    supported = {release: fit.found for release, fit in fits.items() if fit.found}
+    (oldest, _), *_, (newest, targets) = supported.items()
+    parts = {target.part: [one for one in targets if one.part == target.part] for target in targets}
+
+    def row(part: str) -> list[str]:
+        lasting = [one for one in parts[part] if all(one in found for found in supported.values())]
+        return [f"`{part}`" if part else "**core**", str(len(parts[part])), str(len(lasting))]
+
+    header = ["Part", f"Targets in {newest}", f"Of those, unchanged since {oldest}"]
+    core = ", ".join(f"`{target.attribute}`" for target in parts[""])
+    text = f"No span is reused without the core's targets: {core}. Any other part is left out alone."
+    return f"{textwrap.fill(text, 120)}\n\n{table(header, map(row, parts))}"
 
 
 def main() -> int:

@@ -16,7 +16,7 @@ from tools.source_tree import SourceTree
 from vllm_patches import Patch
 from vllm_patches.core.guards import is_declared_for
 from vllm_patches.patches import BUILT_IN, span_cache
-from vllm_patches.spans.vllm_hooks import interfaces
+from vllm_patches.spans import interfaces
 
 
 def relied_on(patch: Patch, release: str) -> Iterator[tuple[str, str]]:

@@ -28,11 +28,11 @@ _SPAN_CACHE = ("tests/spans", "-m", "matrix")
 SHORT_ENGINE_TESTS = (
     "tests/spans/test_reuse.py",
     "tests/spans/test_query_aware.py",
-    "tests/spans/test_sharing.py",
-    "tests/spans/test_speculation.py",
-    "tests/spans/scheduler/test_scheduling.py",
-    "tests/spans/store/test_offloading.py",
-    "tests/spans/vllm_hooks/test_connectors.py",
+    "tests/spans/features/sharing/test_sharing.py",
+    "tests/spans/models/speculation/test_speculation.py",
+    "tests/spans/engine/test_scheduling.py",
+    "tests/spans/features/offloading/test_offloading.py",
+    "tests/spans/features/connectors/test_connectors.py",
     *("-m", "matrix"),
 )
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.cuda_platform import cases
 from vllm_patches.core.guards import release_of, vllm_version
-from vllm_patches.spans.vllm_hooks.spare_rows import NUM_SPARE_ROWS
+from vllm_patches.spans.hooks.config.spare_rows import NUM_SPARE_ROWS
 
 pytestmark = pytest.mark.matrix
 

@@ -10,8 +10,8 @@ import pytest
 
 from tests.patches.isolation import only_on, patched
 from vllm_patches.core.log import logger
+from vllm_patches.spans.engine.stats import SpanCacheStats
 from vllm_patches.spans.fallbacks import FallbackReason
-from vllm_patches.spans.scheduler.stats import SpanCacheStats
 
 
 def json_config(file, logger_name="vllm", **options):

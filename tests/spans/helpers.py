@@ -15,10 +15,8 @@ ENVIRONMENT = {
     "VLLM_PATCHES_CPU_PLATFORM": "1",
     "VLLM_PATCHES_SPAN_CACHE": "1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    # Most tests compare with a reference that is told the gaps. Those of the default policy unset this.
-    "VLLM_V1_SPANS_GAP_LENGTH": "32",
 }
-DEFAULT_POLICY = {"VLLM_V1_SPANS_GAP_LENGTH": ""}
+FIXED_GAPS = {"VLLM_V1_SPANS_GAP_LENGTH": "32"}
 DEFAULTS = {
     "dtype": "float32",
     "enforce_eager": True,
@@ -171,3 +169,8 @@ def difference(one, other):
         return float("inf")
     steps = zip(a.logprobs, b.logprobs, strict=True)
     return max(abs(x[token].logprob - y[token].logprob) for x, y in steps for token in x.keys() & y.keys())
+
+
+def feature(scheduler, name):
+    """The feature's listener in a scheduler's engine."""
+    return scheduler.span_cache.features[name]

@@ -7,6 +7,8 @@ positions that it has in the prompt, and an attention mask says who sees whom.
 import torch
 import transformers
 
+from vllm_patches.spans.planning import repair
+
 
 class Reference:
     model_class = transformers.AutoModelForCausalLM
@@ -75,8 +77,17 @@ class Reference:
     def _rotary_positions(self, tokens, spans, position, sequence):
         return position[None]
 
-    def error(self, output, spans, gap):
+    def repaired_by_default(self, prompt, spans):
+        """The positions that the default policy recomputes, where it scores the last layer alone."""
+        probe = repair.plan_probe(spans, len(prompt), 1.0)
+        assert probe, "the default policy would not probe this prompt"
+        scores = self.attention_received(prompt, spans, len(prompt) - probe.question_start)
+        return {position for run in repair.choose_gaps(probe, scores.tolist()) for position in range(*run)}
+
+    def error(self, output, spans, gap=None):
         """The largest difference in any top log-probability of a vLLM output, at any step."""
+        if gap is None:
+            gap = self.repaired_by_default(list(output.prompt_token_ids), spans)
         completion = output.outputs[0]
         expected = self.logprobs(list(output.prompt_token_ids), spans, gap, list(completion.token_ids))
         return max(

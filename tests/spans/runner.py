@@ -3,7 +3,7 @@
 import functools
 from types import SimpleNamespace
 
-from vllm_patches.spans.vllm_hooks import worker
+from vllm_patches.spans.hooks.worker import runner as worker
 
 
 class Runner:

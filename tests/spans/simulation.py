@@ -19,11 +19,13 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from tests.spans.runner import Runner
+from vllm_patches.spans import messages
+from vllm_patches.spans.hooks import selection
+from vllm_patches.spans.hooks.engine.adapters import block_sizes_of
+from vllm_patches.spans.hooks.engine.start import attach as attach_span_cache
 from vllm_patches.spans.kv.moves import moves
 from vllm_patches.spans.planning import repair
 from vllm_patches.spans.planning.policies import QueryAware
-from vllm_patches.spans.vllm_hooks import engine_start, headers, probe
-from vllm_patches.spans.vllm_hooks.adapters import block_sizes_of
 
 BLOCK = 16
 ANCHOR = [1, 3, 4, 5, 6] * 4
@@ -49,8 +51,15 @@ def make_scheduler(config, kv_cache_config, blocks, connector=False, spans=True,
     pool = dataclasses.replace(kv_cache_config, num_blocks=blocks)
     scheduler = cls(config, pool, StructuredOutputManager(config), BLOCK)
     if spans:
-        engine_start.attach(scheduler, QueryAware(), ANCHOR)
+        attach(scheduler, QueryAware(), ANCHOR)
     return scheduler
+
+
+def attach(scheduler, policy, anchor, max_context_tokens=None):
+    """With the features that need no workers."""
+    wanted = selection.wanted(scheduler.vllm_config)
+    features = [one for one in wanted if one.name not in ("audit", "offloading", "sharing", "mla")]
+    attach_span_cache(scheduler, policy, anchor, features, max_context_tokens)
 
 
 def make_request(name, tokens, extra_args, max_tokens=1, **options):
@@ -164,7 +173,7 @@ class Simulation:
     def deliver(self):
         for outputs in self.scheduler.update_from_output(*self.in_flight.popleft()).values():
             for output in outputs.outputs:
-                self.counts.update(headers.take_counts(output))
+                self.counts.update(messages.take_counts(output))
 
     def _execute(self, output):
         config = self.scheduler.scheduler_config
@@ -182,8 +191,10 @@ class Simulation:
             if step.question:
                 start, end, _ = step.question
                 found = {p: self.slots[_slot(step.block_ids[0], p)][2] for p in range(start, end)}
-                scores = probe.Scores(torch.from_numpy(self._by_slot(name, _scores(found, start, end))))
-                result.prompt_logprobs_dict[probe._KEY_PREFIX + name] = scores
+                scores = messages.ProbeScores(
+                    torch.from_numpy(self._by_slot(name, _scores(found, start, end)))
+                )
+                result.prompt_logprobs_dict[messages.SCORES_PREFIX + name] = scores
         if hasattr(result, "req_id_to_index"):
             result.req_id_to_index = {name: index for index, name in enumerate(names)}
         result.kv_connector_output = (

@@ -2,11 +2,11 @@
 
 import pytest
 
+from tests.spans.features.audit.test_audit import audited, idle
 from tests.spans.helpers import Case, counter, difference, doc, engine, run_all, scheduler_of, text
 from tests.spans.offloading import RAM, empty_the_pool, run_counting
 from tests.spans.test_models import NEAR, far, reference_for
 from tests.spans.test_query_aware import DEBUG, check
-from tests.spans.vllm_hooks.test_audit import audited, idle
 
 
 def sizes_of(llm):
@@ -40,7 +40,7 @@ def test_query_aware_repairs_what_the_reference_attends_to_and_the_audit_is_exac
         idle(llm)
         before = audited()
         # Behind the anchor itself, a span's stored KV is exact.
-        Case.of([1], doc(7, 150), text(2, 9)).run(llm, 8)
+        Case.of([1], doc(7, 150), text(2, 9)).run(llm)
         idle(llm)
         found = audited() - before
     assert found.pop("divergence:greedy", 0) < 1e-5
@@ -51,22 +51,22 @@ def test_a_pool_so_small_that_requests_are_preempted_changes_no_result(tiny):
     cases = [Case.of(text(n, 5 + 7 * n), doc(n % 3, 40), doc(9, 35), text(n, 9)) for n in range(5)]
     options = {"num_gpu_blocks_override": 60, "max_model_len": 420, "max_num_batched_tokens": 96}
     with engine(tiny("gemma4"), async_scheduling=True, **options) as llm:
-        outputs = run_all(llm, cases, 8, max_tokens=260)
+        outputs = run_all(llm, cases, max_tokens=260)
         assert llm.reset_prefix_cache(), "a block is still held"
         assert counter(llm, "fallbacks") == 0
         assert sum(metric.value for metric in llm.get_metrics() if metric.name == "vllm:num_preemptions") > 0
     reference = reference_for(tiny("gemma4"))
     for case, output in zip(cases, outputs, strict=True):
-        assert reference.error(output, case.spans, 8) < 1e-3
+        assert reference.error(output, case.spans) < 1e-3
 
 
 @pytest.mark.parametrize("is_unified", [False, True])
 def test_spans_are_offloaded_only_with_pages_of_both_sizes_in_one_group(tiny, log, is_unified):
     with engine(tiny("gemma4"), disable_hybrid_kv_cache_manager=is_unified, **RAM) as llm:
         assert len(sizes_of(llm)) == (1 if is_unified else 2)
-        NEAR.run(llm, 8)
+        NEAR.run(llm)
         empty_the_pool(llm)
-        output, found = run_counting(llm, NEAR, 8)
+        output, found = run_counting(llm, NEAR)
     assert found == ({"ram": 3} if is_unified else {"misses": 3})
-    assert reference_for(tiny("gemma4")).error(output, NEAR.spans, 8) < 1e-3
+    assert reference_for(tiny("gemma4")).error(output, NEAR.spans) < 1e-3
     assert sum("--disable-hybrid-kv-cache-manager" in line for line in log) == (not is_unified)

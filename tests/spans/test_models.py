@@ -62,7 +62,7 @@ def test_architecture_matches_the_reference_near_and_far(tiny, name, backend, di
 def test_sliding_windows_also_work_without_the_hybrid_manager(tiny):
     with engine(tiny("gemma3"), disable_hybrid_kv_cache_manager=True) as llm:
         assert len(scheduler_of(llm).kv_cache_config.kv_cache_groups) == 1
-        assert reference_for(tiny("gemma3")).error(NEAR.run(llm, 8), NEAR.spans, 8) < 1e-3
+        assert reference_for(tiny("gemma3")).error(NEAR.run(llm), NEAR.spans) < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_each_cache_layout_with_torch_and_with_the_kernel(tiny, reference, log, 
     monkeypatch.setattr("vllm_patches.spans.worker.self_check.KERNEL_DEVICES", ("cpu", "cuda"))
     with engine(tiny("llama"), env={"VLLM_KV_CACHE_LAYOUT": layout}) as llm:
         assert llm.llm_engine.vllm_config.cache_config.kv_cache_layout == layout
-        assert reference.error(NEAR.run(llm, 8), NEAR.spans, 8) < 1e-3
+        assert reference.error(NEAR.run(llm), NEAR.spans) < 1e-3
     # The kernel is chosen only if the torch path has passed first.
     assert any("splicing with Triton" in line for line in log)
 
@@ -103,9 +103,9 @@ def test_under_torch_compile(tiny):
 
     graphs = counters["stats"]["unique_graphs"]
     with engine(tiny("qwen3"), enforce_eager=False) as llm:
-        output = NEAR.run(llm, 8)
+        output = NEAR.run(llm)
     assert counters["stats"]["unique_graphs"] > graphs
-    assert reference_for(tiny("qwen3")).error(output, NEAR.spans, 8) < 1e-3
+    assert reference_for(tiny("qwen3")).error(output, NEAR.spans) < 1e-3
 
 
 @pytest.mark.parametrize(

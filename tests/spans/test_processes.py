@@ -16,7 +16,7 @@ MOVED, REUSED = Case.of(text(7, 11), doc(2, 77), doc(0, 100), text(5, 9)), 69 + 
 @pytest.fixture(scope="module")
 def one_worker(tiny):
     with engine(tiny("llama")) as llm:
-        return run_all(llm, CASES, 8, max_tokens=20)
+        return run_all(llm, CASES, max_tokens=20)
 
 
 @pytest.fixture
@@ -35,9 +35,9 @@ def local_ray(real_vllm, monkeypatch):
 
 
 def check(llm, one_worker, reference):
-    outputs = run_all(llm, CASES, 8, max_tokens=20)
+    outputs = run_all(llm, CASES, max_tokens=20)
     assert max(difference(*pair) for pair in zip(outputs, one_worker, strict=True)) < 1e-4
-    assert reference.error(outputs[0], CASES[0].spans, 8) < 1e-3
+    assert reference.error(outputs[0], CASES[0].spans) < 1e-3
 
 
 def check_reuse(llm, reference):

@@ -5,7 +5,6 @@ import re
 import pytest
 
 from tests.spans.helpers import (
-    DEFAULT_POLICY,
     Case,
     counter,
     difference,
@@ -15,11 +14,10 @@ from tests.spans.helpers import (
     scheduler_of,
     text,
 )
-from vllm_patches.spans.planning import repair
 
 A, B, C = doc("a", 100), doc("b", 77), doc("c", 90)
 CASE = Case.of(text(0, 23), A, text(1, 2), B, C, text(2, 21))
-DEBUG = DEFAULT_POLICY | {"VLLM_V1_SPANS_DEBUG": "1"}
+DEBUG = {"VLLM_V1_SPANS_DEBUG": "1"}
 
 
 def repaired(log, case):
@@ -31,9 +29,7 @@ def repaired(log, case):
 
 
 def chosen_by(reference, case):
-    probe = repair.plan_probe(case.spans, len(case.tokens), 1.0)
-    scores = reference.attention_received(case.tokens, case.spans, len(case.tokens) - probe.question_start)
-    return {position for run in repair.choose_gaps(probe, scores.tolist()) for position in range(*run)}
+    return reference.repaired_by_default(case.tokens, case.spans)
 
 
 def check(llm, reference, log, case=CASE, **options):
@@ -118,7 +114,7 @@ class TestOneEngine:
     def test_a_probe_without_scores_leaves_the_request_exact_and_says_so(
         self, llm, reference, log, monkeypatch
     ):
-        monkeypatch.setattr("vllm_patches.spans.vllm_hooks.probe.Scorer.find_questions", lambda *_: None)
+        monkeypatch.setattr("vllm_patches.spans.hooks.worker.probe.Scorer.find_questions", lambda *_: None)
         assert reference.error(CASE.run(llm), [], 0) < 1e-3
         assert counter(llm, "failed_probes") == 1
         assert any(line.startswith("WARNING") and "probe" in line for line in log)
@@ -127,7 +123,7 @@ class TestOneEngine:
 def test_a_question_that_is_split_across_steps_under_preemption(tiny, reference):
     cases = [Case.of(text(n, 5), doc(n % 2, 60), doc(2, 70), text(n, 30)) for n in range(4)]
     options = {"async_scheduling": True, "max_num_batched_tokens": 24, "num_gpu_blocks_override": 30}
-    with engine(tiny("llama"), DEFAULT_POLICY, max_model_len=256, **options) as llm:
+    with engine(tiny("llama"), max_model_len=256, **options) as llm:
         prompts = [{"prompt_token_ids": case.tokens} for case in cases]
         outputs = llm.generate(prompts, [case.params(max_tokens=80) for case in cases], use_tqdm=False)
         assert sum(metric.value for metric in llm.get_metrics() if metric.name == "vllm:num_preemptions") > 0
@@ -168,7 +164,7 @@ def test_two_workers_choose_what_one_does(tiny, reference, log, kind):
 def test_on_a_full_engine_a_warm_request_has_its_first_token_within_three_steps(tiny, spans, length, gap):
     parts = [part for n in range(spans) for part in (doc(n, length), text(n, 1))]
     case = Case.of(text(0, 9), *parts, text(1, 9))
-    with engine(tiny("llama"), DEFAULT_POLICY, max_num_seqs=4, async_scheduling=True) as llm:
+    with engine(tiny("llama"), max_num_seqs=4, async_scheduling=True) as llm:
         Case.of(*reversed(parts), text(2, 9)).run(llm, 0)
         core, scheduler = llm.llm_engine, scheduler_of(llm)
         for n in range(3):

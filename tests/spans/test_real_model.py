@@ -43,7 +43,8 @@ class TestSmolLM:
         prompt = build_prompt(llm.get_tokenizer(), [Span(FIRST), Span(SECOND), "?"])
         llm.generate(prompt.token_ids, SamplingParams(max_tokens=1, extra_args=prompt.extra_args))
         content = [*marked(SECOND, FIRST), {"type": "text", "text": QUESTION}]
-        (output,) = llm.chat([{"role": "user", "content": content}], SamplingParams(max_tokens=1))
+        params = SamplingParams(max_tokens=1, extra_args={"gap_length": 32})
+        (output,) = llm.chat([{"role": "user", "content": content}], params)
         assert output.num_cached_tokens == len(prompt.token_ids) - 1 - 2 * 32
         assert content[0] == marked(SECOND)[0], "the caller's messages were changed"
 

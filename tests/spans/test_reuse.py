@@ -89,14 +89,12 @@ def test_promise_2_other_requests_stay_exact(llm, reference):
     assert reference.error(other_layout.run(llm, 0), other_layout.spans, 0) < 1e-3
 
 
-def test_promise_3_salts_keep_tenants_apart(llm):
+@pytest.mark.parametrize(("gap", "spliced"), [(None, 154), (32, 58 + 68)])
+def test_promise_3_salts_keep_tenants_apart(llm, gap, spliced):
     CASE.run(llm, salt="one")
     shuffled = Case.of(QUESTION, C, A, INTRO)
-    assert [shuffled.run(llm, salt=salt).num_cached_tokens for salt in ("two", None, "one")] == [
-        0,
-        0,
-        58 + 68,
-    ]
+    hits = [shuffled.run(llm, gap, salt=salt).num_cached_tokens for salt in ("two", None, "one")]
+    assert hits == [0, 0, spliced]
 
 
 def test_promise_4_stored_kv_never_changes_and_depends_on_nothing_else(llm):
@@ -149,9 +147,9 @@ def test_promise_7_prompt_embeddings_are_exact_and_counted(llm):
 
 def test_all_gaps_take_one_pass_and_all_missing_sources_one_more(llm):
     with passes(llm) as cold:
-        CASE.run(llm, max_tokens=1)
+        CASE.run(llm, 32, max_tokens=1)
     with passes(llm) as warm:
-        Case.of(QUESTION, C, B, A, INTRO).run(llm, max_tokens=1)
+        Case.of(QUESTION, C, B, A, INTRO).run(llm, 32, max_tokens=1)
     assert (len(cold), [len(tokens) for tokens in warm]) == (2, [9 + 3 * 32 + 23])
 
 
@@ -181,37 +179,37 @@ def test_a_client_cannot_set_the_chat_front_ends_keys(llm, reference):
 
 
 def test_a_new_document_first_does_not_stop_the_hits_after_it(llm):
-    Case.of(INTRO, A, B, C, QUESTION).run(llm)
+    Case.of(INTRO, A, B, C, QUESTION).run(llm, 32)
     before = [counter(llm, name) for name in ("hits", "misses")]
-    output = Case.of(QUESTION, D, C, B, A, INTRO).run(llm)
+    output = Case.of(QUESTION, D, C, B, A, INTRO).run(llm, 32)
     assert [counter(llm, name) for name in ("hits", "misses")] == [before[0] + 3, before[1] + 1]
     assert output.num_cached_tokens == 90 + 77 + 100 - 3 * 32
-    assert Case.of(text("new", 3), D, QUESTION).run(llm).num_cached_tokens == 64 - 32
+    assert Case.of(text("new", 3), D, QUESTION).run(llm, 32).num_cached_tokens == 64 - 32
 
 
 def test_the_same_prompt_twice_is_a_prefix_hit(llm):
-    first = CASE.run(llm)
+    first = CASE.run(llm, 32)
     with passes(llm) as seen:
-        second = CASE.run(llm)
+        second = CASE.run(llm, 32)
     assert second.num_cached_tokens == 288 + 7
     assert len(seen[0]) == 9
     assert difference(first, second) < EXACT
 
 
 def test_a_later_turn_hits_the_earlier_turns_answer(llm, reference):
-    answer = CASE.run(llm, max_tokens=40).outputs[0].token_ids
-    output = Case([*CASE.tokens, *answer, *QUESTION], CASE.spans).run(llm)
+    answer = CASE.run(llm, 32, max_tokens=40).outputs[0].token_ids
+    output = Case([*CASE.tokens, *answer, *QUESTION], CASE.spans).run(llm, 32)
     assert output.num_cached_tokens == (304 + 39) // 16 * 16
     assert reference.error(output, CASE.spans, 32) < 1e-3
 
 
 def test_a_later_turn_whose_copies_are_evicted_computes_only_what_is_new(llm, reference, log):
-    from vllm_patches.spans.store.eviction import is_expendable
+    from vllm_patches.spans.features.eviction.expendable import is_expendable
 
-    answer = CASE.run(llm, max_tokens=40).outputs[0].token_ids
+    answer = CASE.run(llm, 32, max_tokens=40).outputs[0].token_ids
     manager = scheduler_of(llm).kv_cache_manager
     manager.evict_blocks({block.block_id for block in filter(is_expendable, manager.block_pool.blocks)})
-    output = Case([*CASE.tokens, *answer, *QUESTION], CASE.spans).run(llm)
+    output = Case([*CASE.tokens, *answer, *QUESTION], CASE.spans).run(llm, 32)
     assert log[-1].endswith(
         "prefix hit 64, spliced 64-123 155-200 237-295, cached 123-155 200-237 295-336, recomputed 336-353"
     )
@@ -221,8 +219,8 @@ def test_a_later_turn_whose_copies_are_evicted_computes_only_what_is_new(llm, re
 
 def test_prefix_cache_and_span_cache_work_together(llm):
     system = text("system", 70)
-    Case.of(system, A, B, QUESTION).run(llm)
-    assert Case.of(system, B, A, QUESTION).run(llm).num_cached_tokens == 64 + (77 - 32) + (100 - 32)
+    Case.of(system, A, B, QUESTION).run(llm, 32)
+    assert Case.of(system, B, A, QUESTION).run(llm, 32).num_cached_tokens == 64 + (77 - 32) + (100 - 32)
 
 
 def test_a_query_straight_after_its_warm_up_hits(llm):
@@ -245,7 +243,7 @@ def test_n_greater_than_one_splices_once(llm, reference):
     assert counter(llm, "stored_tokens") - before == 3 + 100 + 77 + 90
     assert len({tuple(completion.token_ids) for completion in output.outputs}) == 3
     while output.outputs:
-        assert reference.error(output, CASE.spans, 32) < 1e-3
+        assert reference.error(output, CASE.spans) < 1e-3
         output.outputs.pop(0)
 
 

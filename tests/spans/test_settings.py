@@ -4,7 +4,6 @@ import pytest
 
 import vllm_patches
 from tests.spans.helpers import (
-    DEFAULT_POLICY,
     Case,
     counter,
     difference,
@@ -15,7 +14,7 @@ from tests.spans.helpers import (
     text,
 )
 from vllm_patches.spans import GapPolicy, register_gap_policy
-from vllm_patches.spans.vllm_hooks.arguments import gap_policy
+from vllm_patches.spans.hooks.config.arguments import gap_policy
 
 CASE = Case.of(text(0, 23), doc(1, 100), doc(2, 77), text(5, 9))
 GPT2 = "openai-community/gpt2"
@@ -59,7 +58,7 @@ def test_arguments_win_over_variables_and_a_request_over_both(tiny, reference, e
 def test_block_size_variable_applies_where_none_is_given(tiny, reference, given, expected):
     with engine(tiny("llama"), env={"VLLM_V1_SPANS_BLOCK_SIZE": "32"}, block_size=given) as llm:
         assert scheduler_of(llm).block_size == expected
-        assert reference.error(CASE.run(llm), CASE.spans, 32) < 1e-3
+        assert reference.error(CASE.run(llm), CASE.spans) < 1e-3
         assert "self-check passed" in span_cache_status().reason
 
 
@@ -104,14 +103,14 @@ def test_a_config_without_a_name_is_the_default_policys_unless_its_key_is_anothe
 ):
     from vllm import EngineArgs
 
-    with environment(**DEFAULT_POLICY | env):
+    with environment(**env):
         assert type(gap_policy(EngineArgs(tiny("llama"), gap_policy_config=config))).__name__ == expected
 
 
 def test_a_misspelt_key_without_a_name_is_told_the_default_policys_keys(tiny):
     from vllm import EngineArgs
 
-    with environment(**DEFAULT_POLICY), pytest.raises(ValueError, match=r"query_aware.*valid keys: effort"):
+    with pytest.raises(ValueError, match=r"query_aware.*valid keys: effort"):
         EngineArgs(tiny("llama"), gap_policy_config={"efort": 2})
 
 

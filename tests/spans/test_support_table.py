@@ -33,7 +33,7 @@ def test_the_table_has_the_models_that_are_tested(configs):
 def reason_in_config(folder):
     from vllm.engine.arg_utils import EngineArgs
 
-    from vllm_patches.spans.vllm_hooks import support
+    from vllm_patches.spans.hooks import support
 
     with mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda function: function()):
         config = EngineArgs(folder, skip_tokenizer_init=True, **DEFAULTS).create_engine_config()

@@ -9,9 +9,9 @@ import torch
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 
 from tests.spans.helpers import Case, doc, text
-from tests.spans.simulation import BLOCK, make_request, make_scheduler
+from tests.spans.simulation import BLOCK, attach, make_request, make_scheduler
+from vllm_patches.spans import messages
 from vllm_patches.spans.planning.policies import QueryAware, SpanAware
-from vllm_patches.spans.vllm_hooks import engine_start, headers, probe
 
 POLICIES = {"stock": None, "gap 32": SpanAware(32), "default": QueryAware()}
 # About as long as a chat template's opening and the anchor's paragraph.
@@ -25,7 +25,7 @@ class Traffic:
         self.scheduler = make_scheduler(*configs, blocks + 1, spans=False, **limits)
         self._has_spans = POLICIES[policy] is not None
         if self._has_spans:
-            engine_start.attach(self.scheduler, POLICIES[policy], anchor)
+            attach(self.scheduler, POLICIES[policy], anchor)
         self.counts, self._names = Counter(), itertools.count()
         self._scores = torch.Generator().manual_seed(0)
 
@@ -60,10 +60,10 @@ class Traffic:
         for name, step in getattr(output, "span_steps", {}).items():
             if step.question:
                 scores = torch.rand(step.question.end, generator=self._scores)
-                result.prompt_logprobs_dict[probe._KEY_PREFIX + name] = probe.Scores(scores)
+                result.prompt_logprobs_dict[messages.SCORES_PREFIX + name] = messages.ProbeScores(scores)
         for outputs in scheduler.update_from_output(output, result).values():
             for one in outputs.outputs:
-                self.counts.update(headers.take_counts(one))
+                self.counts.update(messages.take_counts(one))
 
 
 def follow_ups(configs, policy, pool_factor, users=10, turns=5):

@@ -77,15 +77,19 @@ class Engine:
     @contextlib.contextmanager
     def discovering(self) -> Iterator[None]:
         """Prompts go without their markers, to an engine that starts with no cache and finds spans itself."""
-        from vllm_patches.spans.vllm_hooks.discovery import index_for
+        from vllm_patches.spans.features.discovery.listener import Discovery
 
         self.forget()
         cache = self.scheduler.span_cache
-        before, cache.index, self._sends_markers = cache.index, index_for(self.llm.model_config), False
+        before, discovery = dict(cache.features), Discovery("discovery", cache)
+        discovery.start()
+        cache.features[discovery.name], self._sends_markers = discovery, False
         try:
             yield
         finally:
-            cache.index, self._sends_markers = before, True
+            del cache.features[discovery.name]
+            cache.features.update(before)
+            self._sends_markers = True
             self.forget()
 
     def mode(self, gap: Mode) -> contextlib.AbstractContextManager[None]:

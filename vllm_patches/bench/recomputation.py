@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from vllm_patches.spans.engine.request_state import RequestState
 from vllm_patches.spans.planning.intervals import count_tokens
 from vllm_patches.spans.prompt import markers
 from vllm_patches.spans.prompt.builder import Prompt
-from vllm_patches.spans.scheduler.request_state import RequestState
 
 
 @dataclass

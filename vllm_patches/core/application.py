@@ -2,10 +2,11 @@
 
 import contextlib
 import sys
+from collections.abc import Iterator
 
 import wrapt
 
-from vllm_patches.core import guards, imports
+from vllm_patches.core import guards, imports, objects
 from vllm_patches.core.install import Conflict, install, is_in_place, layers_of
 from vllm_patches.core.log import logger
 from vllm_patches.core.patch import NotNeeded, Patch, Status, Target, Undo, Unsupported
@@ -20,7 +21,10 @@ class Application:
         # Set by a patch that is in place, but has found that it cannot have its effect.
         self.without_effect: Status | None = None
         self._changing: list[Target] = []
-        self._undo: list[Undo] = []
+        # The parts that are left out, each with the reason.
+        self.without: dict[str, str] = {}
+        # Each change, after the part that it belongs to.
+        self._undo: list[tuple[str, Undo]] = []
         self._not_needed: list[str] = []
         self._stopped: Status | None = None
         self._guarded_for: tuple[str | None] | None = None
@@ -39,7 +43,8 @@ class Application:
                 self.reached.append(target)
                 self._changing.append(target)
                 try:
-                    self._change(target, version, fresh=target.module == just_imported)
+                    with self._stopping_only_its_part(target):
+                        self._change(target, version, fresh=target.module == just_imported)
                 finally:
                     self._changing.remove(target)
         except Unsupported as error:
@@ -57,14 +62,33 @@ class Application:
         self.waiting += [target for target in self.reached if target.module == module]
         self.reached = [target for target in self.reached if target.module != module]
 
-    def revert(self) -> None:
-        self.waiting.clear()
-        self.reached.clear()
-        while self._undo:
+    def revert(self, part: str | None = None) -> None:
+        """All of the patch, or one part."""
+
+        def stays(name: str) -> bool:
+            return part is not None and name != part
+
+        self.waiting = [target for target in self.waiting if stays(target.part)]
+        self.reached = [target for target in self.reached if stays(target.part)]
+        undone = [undo for name, undo in self._undo if not stays(name)]
+        self._undo = [change for change in self._undo if stays(change[0])]
+        objects.declare(self.patch.name, [*self.reached, *self.waiting])
+        for undo in reversed(undone):
             try:
-                self._undo.pop()()
+                undo()
             except Exception as error:
                 logger.warning("%s: one of its changes could not be undone: %r", self.patch.name, error)
+
+    @contextlib.contextmanager
+    def _stopping_only_its_part(self, target: Target) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not target.part:
+                raise
+            is_explained = isinstance(error, Unsupported | Conflict)
+            self.without[target.part] = str(error) if is_explained else f"{type(error).__name__}: {error}"
+            self.revert(target.part)
 
     @property
     def is_changing_vllm(self) -> bool:
@@ -82,7 +106,8 @@ class Application:
         if self.without_effect:
             return self.without_effect
         if self._undo:
-            parts = [*self.notes.values(), *(f"not_needed: {why}" for why in self._not_needed), self._caveat]
+            parts = [f"without {part}: {why}" for part, why in self.without.items()]
+            parts += [*self.notes.values(), *(f"not_needed: {why}" for why in self._not_needed), self._caveat]
             return Status(name, "applied", "; ".join(filter(None, parts)))
         if to_come := self.waiting or self._changing:
             return Status(name, "pending", f"it applies when {to_come[0].module} is imported")
@@ -103,11 +128,15 @@ class Application:
         self._caveat = guards.check_patch(self.patch, version)
         self._guarded_for = (version,)
         for target in list(self.waiting):
+            if target.part in self.without:
+                continue
             if not guards.is_declared_for(target, version):
                 self.waiting.remove(target)
             elif not imports.module_exists(target.module):
                 self.waiting.remove(target)
-                _absent(target, version)
+                with self._stopping_only_its_part(target):
+                    _absent(target, version)
+        objects.declare(self.patch.name, [*self.reached, *self.waiting])
 
     def _change(self, target: Target, version: str | None, *, fresh: bool) -> None:
         try:
@@ -121,7 +150,9 @@ class Application:
             if target.check:
                 target.check(original)
             guards.check_signature(target, original)
-            self._undo.append(install(self.patch.name, target, parent, name, original, fresh=fresh))
+            if not target.on_objects:
+                undo = install(self.patch.name, target, parent, name, original, fresh=fresh)
+                self._undo.append((target.part, undo))
         except NotNeeded as why:
             if str(why) not in self._not_needed:
                 self._not_needed.append(str(why))

@@ -52,7 +52,8 @@ class Entry:
 
     @property
     def unclaimed_arguments(self) -> Sequence[str]:
-        is_applied = self.application and self.application.is_changing_vllm
+        application = self.application
+        is_applied = application and application.is_changing_vllm and "arguments" not in application.without
         return self.patch.arguments if self.patch and not is_applied else ()
 
     def read_configuration(self, enabled: bool) -> Configuration:
@@ -122,6 +123,8 @@ class Entry:
 
     def log_outcome(self) -> None:
         record = self.status()
+        for part, why in self.application.without.items() if self.application else ():
+            self.warn_once(f"without {part}: {why}", "The rest of the patch is unaffected.")
         if record.state in ("disabled", "pending", self.logged):
             return
         if self.application and self.application.is_changing_vllm and record.state in BROKEN:

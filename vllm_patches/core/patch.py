@@ -35,6 +35,8 @@ class Target:
         The string "module:function" defers importing it. Wraps by several patches compose.
     replace: takes the old value and returns the new one. No other patch may share the target.
     edit: changes the object in place, and returns a function that undoes the change.
+    on_objects: the patch wraps this method on single objects, through `core.objects.wrap`.
+    part: the part of the patch that needs it. If the target does not fit, only that part is left out.
     params: the parameters of the original that the change relies on.
     versions: the vLLM releases that have this target, such as ">=0.12,<0.34". Others skip it.
     optional: a release that lacks the target is still supported.
@@ -47,13 +49,15 @@ class Target:
     wrap: Callable[..., Any] | str | None = None
     replace: Callable[[Any], Any] | None = None
     edit: Callable[[Any], Undo] | None = None
+    on_objects: bool = False
+    part: str = ""
     params: Sequence[str] = ()
     versions: str = ""
     optional: bool = False
     check: Callable[[Any], None] | None = None
 
     def __post_init__(self) -> None:
-        if sum(change is not None for change in (self.wrap, self.replace, self.edit)) != 1:
+        if sum(change is not None for change in (self.wrap, self.replace, self.edit)) + self.on_objects != 1:
             raise ValueError(f"{self}: give exactly one of wrap, replace and edit")
         if isinstance(self.params, str):
             raise ValueError(f"{self}: params is a list of names, such as [{self.params!r}]")
@@ -78,7 +82,7 @@ class Patch:
     settings: its other variables, which are validated at once and made known to vLLM.
     implied_by: those of its settings that, when true, ask for it although its toggle is unset.
     arguments: the keywords that it adds to `EngineArgs`, each also a flag. While it is not applied, they are
-        accepted and ignored with a warning.
+        accepted and ignored with a warning. So they are while it is without the part called "arguments".
     """
 
     name: str
@@ -92,7 +96,7 @@ class Patch:
     default: bool | Callable[[], bool] = True
     aliases: Sequence[str] = ()
     settings: Sequence[Setting[Any]] = ()
-    implied_by: Sequence[Setting[bool]] = ()
+    implied_by: Sequence[Setting[Any]] = ()
     arguments: Sequence[str] = ()
 
     def __post_init__(self) -> None:

@@ -73,6 +73,11 @@ class Registry:
         application = self._entries[name].application
         return list(dict.fromkeys(target.module for target in application.waiting)) if application else []
 
+    def why_without(self, name: str, part: str) -> str:
+        """Why a part of an applied patch is left out in this process. Empty if it is not."""
+        application = self._entries[name].application
+        return application.without.get(part, "") if application else ""
+
     def note(self, name: str, topic: str, text: str) -> None:
         """Let an applied patch say in its status what it has done. A later note on a topic replaces it."""
         if application := self._entries[name].application:

@@ -1,6 +1,7 @@
 """Why a request with spans is computed exactly. The tables in the docs are checked against this file."""
 
 from enum import Enum
+from typing import NamedTuple
 
 
 class FallbackReason(Enum):
@@ -103,3 +104,17 @@ class IgnoredMarker(Enum):
     @property
     def description(self) -> str:
         return self.value
+
+
+class Obstacle(NamedTuple):
+    """What keeps an engine from splicing at all. `explanation` completes "no span is reused, since ..."."""
+
+    reason: FallbackReason
+    explanation: str
+
+
+class Fallback(Exception):
+    """The request is computed exactly."""
+
+    def __init__(self, reason: FallbackReason) -> None:
+        self.reason = reason

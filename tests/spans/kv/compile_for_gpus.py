@@ -16,7 +16,7 @@ from vllm_patches.spans.kv.layout import Declared, Layer, Layout, recognise
 from vllm_patches.spans.kv.moves import moves
 from vllm_patches.spans.kv.rope import Rope
 from vllm_patches.spans.kv.triton_splice import TritonSplicer, splice_kernel
-from vllm_patches.spans.planning.step import Copy, Step
+from vllm_patches.spans.messages import Copy, Step
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.spans.helpers import Case, doc, engine, text
-from vllm_patches.spans.planning.step import Copy, Step
+from vllm_patches.spans.messages import Copy, Step
 
 pytestmark = pytest.mark.usefixtures("real_vllm")
 

@@ -1,22 +1,22 @@
-"""Slots, layouts and turns, on small tensors."""
+"""Slots, layouts and rotates, on small tensors."""
 
 import cmath
 
 import pytest
 
-from vllm_patches.spans.planning.step import Copy, Step
+from vllm_patches.spans.messages import Copy, Step
 
 pytestmark = pytest.mark.usefixtures("real_vllm")
 
 
-def test_a_far_turn_is_exact():
+def test_a_far_rotate_is_exact():
     import torch
 
     from tests.spans.kv.layers import rope
 
     keys = torch.tensor([[[1.0, 0.5, 0.0, 2.0, 7.0]]])
-    turning = rope(2, 1e4)
-    turning.turn(keys, *turning.angles(torch.tensor([1_000_003])))
+    rotating = rope(2, 1e4)
+    rotating.rotate(keys, *rotating.angles(torch.tensor([1_000_003])))
     first, second = cmath.exp(1_000_003j), (0.5 + 2j) * cmath.exp(10_000.03j)
     assert keys.flatten().tolist() == pytest.approx(
         [first.real, second.real, first.imag, second.imag, 7], abs=1e-6
@@ -67,10 +67,10 @@ def test_calibration_self_check_and_both_splices_follow_a_new_layout(monkeypatch
     monkeypatch.setattr(layout, "LAYOUTS", (*layout.LAYOUTS, rotary_last))
     monkeypatch.setattr(self_check, "KERNEL_DEVICES", (DEVICE.type,))
     used = rope(4, 100, interleaved=True)
-    turned = (1 + 2j) * torch.exp(1j * torch.arange(64.0)[:, None] * torch.tensor(used.frequencies))
+    rotated = (1 + 2j) * torch.exp(1j * torch.arange(64.0)[:, None] * torch.tensor(used.frequencies))
     # So large that it would hide any error in the rotary part, if the two were judged together.
-    unturned = torch.arange(1, 21).expand(64, 20) * 1e4
-    computed = torch.cat([unturned, torch.view_as_real(turned).flatten(1)], 1).view(4, 16, 28).to(DEVICE)
+    unrotated = torch.arange(1, 21).expand(64, 20) * 1e4
+    computed = torch.cat([unrotated, torch.view_as_real(rotated).flatten(1)], 1).view(4, 16, 28).to(DEVICE)
     layer = layout.Layer(*layout.recognise(computed.clone(), layout.Declared(1, 28, 0), 16))
     trial = first_half_onto_second(([0, 1, 2, 3],), 64, BlockSizes((16,)))
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from tests.spans.discovery import traffic
-from tests.spans.discovery.traffic import prose, tool, user
+from tests.spans.features.discovery import traffic
+from tests.spans.features.discovery.traffic import prose, tool, user
 from tests.spans.helpers import environment
-from vllm_patches.spans.vllm_hooks.rendering import CHAT_MARKERS
+from vllm_patches.spans.hooks.frontend.rendering import CHAT_MARKERS
 
 MESSAGES = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
 TEMPLATES = {

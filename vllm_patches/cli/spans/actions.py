@@ -17,8 +17,8 @@ from vllm_patches.cli.connection import GIVE_VLLMS_ADDRESS, Connection
 from vllm_patches.cli.problem import Problem
 from vllm_patches.cli.spans.files import Corpus, Document
 from vllm_patches.records import Unreadable
+from vllm_patches.spans.features.library.documents import MAX_BODY_BYTES
 from vllm_patches.spans.planning.costs import MIN_SPLICED_TOKENS
-from vllm_patches.spans.prompt.documents import MAX_BODY_BYTES
 
 _PATH = "/v1/spans"
 # Small enough for the bar to move, and for a busy server to answer in time.

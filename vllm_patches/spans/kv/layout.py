@@ -11,7 +11,7 @@ tensor as *pages*, several to a block and in order, which leaves every slot's nu
 In a slot, each head has a vector of `width` numbers. A `Layout` says what they are.
 
 To add a layout, write a function like `keys_then_values` and list it in `LAYOUTS`. If it needs more facts
-about a layer, add them to `Declared`, which `vllm_hooks/layers.py` fills in. The torch splice, the kernel,
+about a layer, add them to `Declared`, which `hooks/worker/layers.py` fills in. The torch splice, the kernel,
 calibration, the self-check and the probe all follow the `Layout` that it returns.
 """
 
@@ -29,7 +29,7 @@ from vllm_patches.spans.kv.rope import Rope
 class Layout(NamedTuple):
     """A head's vector for one token. The self-check judges each of its `parts` against its own magnitude.
 
-    RoPE turns the first dimensions of the part `rotary`, as many as the layer's frequencies cover.
+    RoPE rotates the first dimensions of the part `rotary`, as many as the layer's frequencies cover.
     `keys` is what a query is multiplied with. Without it, a probe cannot score the layer.
     """
 
@@ -107,7 +107,7 @@ class Geometry(NamedTuple):
     head_stride: int
     heads: int
     width: int
-    turned: range
+    rotated: range
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,7 +124,7 @@ class Layer:
     name: str = ""
 
     @cached_property
-    def turned(self) -> range:
+    def rotated(self) -> range:
         """The dimensions that change with a token's position. The rest are copied as they are."""
         return self.layout.rotary[: self.rope.size]
 
@@ -134,8 +134,8 @@ class Layer:
 
     @property
     def limit(self) -> float | None:
-        """The largest fp8 number. An fp8 scale is one factor for a head, so it commutes with a turn. But
-        vLLM chose it for the keys as they were, and a turn can take one out of range."""
+        """The largest fp8 number. An fp8 scale is one factor for a head, so it commutes with a rotation. But
+        vLLM chose it for the keys as they were, and a rotation can take one out of range."""
         return torch.finfo(self.cache.dtype).max if self.cache.element_size() == 1 else None
 
     def geometry(self) -> Geometry:
@@ -144,7 +144,7 @@ class Layer:
         if dimension_stride != 1:
             raise ValueError("a head's dimensions are not contiguous in the cache")
         return Geometry(
-            self.cache.dtype, page_size, page_stride, slot_stride, head_stride, heads, width, self.turned
+            self.cache.dtype, page_size, page_stride, slot_stride, head_stride, heads, width, self.rotated
         )
 
     def read(self, slots: torch.Tensor) -> torch.Tensor:
@@ -153,9 +153,9 @@ class Layer:
         found = self._bits[self._index(slots)] if by_slot is None else by_slot.index_select(0, slots)
         return found.view(self.cache.dtype).float()
 
-    def turn(self, vectors: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
+    def rotate(self, vectors: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
         """Moves what `read` gave to other positions, in place. The angles are from `Rope.angles`."""
-        self.rope.turn(vectors[..., self.turned.start : self.turned.stop], cos, sin)
+        self.rope.rotate(vectors[..., self.rotated.start : self.rotated.stop], cos, sin)
 
     def write(self, slots: torch.Tensor, vectors: torch.Tensor) -> None:
         if limit := self.limit:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from vllm_patches.spans.kv.layout import slot_numbers
-from vllm_patches.spans.planning.step import Blocks, Step
+from vllm_patches.spans.messages import Blocks, Step
 
 _MAX_TOKENS = 1 << 15
 
@@ -53,7 +53,7 @@ class Moves:
         return Moves(upload(self._table, device))
 
 
-# Copies the tokens' KV in every layer, and turns their keys.
+# Copies the tokens' KV in every layer, and rotates their keys.
 Splicer = Callable[[Moves], None]
 
 

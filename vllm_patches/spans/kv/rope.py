@@ -1,4 +1,4 @@
-"""Rotary position embeddings: turning keys by a difference in position."""
+"""Rotary position embeddings: rotating keys by a difference in position."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -16,7 +16,7 @@ class Rope:
 
     @property
     def size(self) -> int:
-        """The number of dimensions that it turns."""
+        """The number of dimensions that it rotates."""
         return 2 * len(self.frequencies)
 
     def angles(self, shifts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -25,7 +25,7 @@ class Rope:
         angles = distinct.double()[:, None, None] * torch.tensor(self.frequencies, dtype=torch.float64)
         return angles.cos().float()[which], angles.sin().float()[which]
 
-    def turn(self, keys: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
+    def rotate(self, keys: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
         """In place, on float32 [tokens, heads, size]."""
         pairs = len(self.frequencies)
         if self.interleaved:
@@ -38,7 +38,7 @@ class Rope:
 
 
 def fixed_point(frequency: float) -> int:
-    """Radians as a signed 64-bit fraction of a full turn."""
+    """Radians as a signed 64-bit fraction of a full circle."""
     return (round(frequency / math.tau * 2**64) + 2**63) % 2**64 - 2**63
 
 

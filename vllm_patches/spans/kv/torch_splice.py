@@ -1,4 +1,4 @@
-"""The splice in torch: gather KV, turn the keys, scatter."""
+"""The splice in torch: gather KV, rotate the keys, scatter."""
 
 from collections.abc import Sequence
 
@@ -27,5 +27,5 @@ class TorchSplicer:
                 cos, sin = (upload(table, self._device) for table in rope.angles(chunk.shifts))
                 for layer in layers:
                     vectors = layer.read(on_device.sources(layer.group))
-                    layer.turn(vectors, cos, sin)
+                    layer.rotate(vectors, cos, sin)
                     layer.write(on_device.targets(layer.group), vectors)

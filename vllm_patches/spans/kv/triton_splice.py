@@ -69,8 +69,8 @@ def splice_kernel(
     INTERLEAVED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A program moves TILE tokens in one layer. Of a head's vector, it copies BEFORE dimensions, turns PAIRS
-    pairs and copies AFTER more. `Geometry` explains the strides."""
+    """A program moves TILE tokens in one layer. Of a head's vector, it copies BEFORE dimensions, rotates
+    PAIRS pairs and copies AFTER more. `Geometry` explains the strides."""
     layer = tl.program_id(1)
     token = tl.program_id(0) * TILE + tl.arange(0, TILE)
     live = token < count
@@ -82,7 +82,7 @@ def splice_kernel(
     read = (cache + source // PAGE_SIZE * PAGE_STRIDE + source % PAGE_SIZE * SLOT_STRIDE)[:, None]
     write = (cache + target // PAGE_SIZE * PAGE_STRIDE + target % PAGE_SIZE * SLOT_STRIDE)[:, None]
 
-    # A full turn is 2**64, so the product wraps to the exact angle without float64, which GPUs throttle.
+    # A full circle is 2**64, so the product wraps to the exact angle without float64, which GPUs throttle.
     pair = tl.arange(0, PADDED_PAIRS)[None, :]
     frequency = tl.load(frequencies + layer * PAIRS + pair, pair < PAIRS, 0)
     phase = tl.load(shifts + token, live, 0)[:, None] * frequency
@@ -90,19 +90,19 @@ def splice_kernel(
     cos, sin = tl.cos(angle), tl.sin(angle)
 
     before = tl.arange(0, PADDED_BEFORE)[None, :]
-    turned = tl.arange(0, 2 * PADDED_PAIRS)[None, :]
+    rotated = tl.arange(0, 2 * PADDED_PAIRS)[None, :]
     after = tl.arange(0, PADDED_AFTER)[None, :]
     in_before = live[:, None] & (before < BEFORE)
     in_pairs = live[:, None] & (pair < PAIRS)
-    in_turned = live[:, None] & (turned < 2 * PAIRS)
+    in_rotated = live[:, None] & (rotated < 2 * PAIRS)
     in_after = live[:, None] & (after < AFTER)
     for _ in range(HEADS):
-        # Loaded early, so that it is on its way while the pairs are turned.
+        # Loaded early, so that it is on its way while the pairs are rotated.
         if AFTER > 0:
             tail = tl.load(read + BEFORE + 2 * PAIRS + after, in_after)
         if PAIRS > 0:
             if INTERLEAVED:
-                both = _load(read + BEFORE + turned, in_turned, E4M3_AS_BYTES)
+                both = _load(read + BEFORE + rotated, in_rotated, E4M3_AS_BYTES)
                 x, y = tl.split(tl.reshape(both, TILE, PADDED_PAIRS, 2))
             else:
                 x = _load(read + BEFORE + pair, in_pairs, E4M3_AS_BYTES)
@@ -110,7 +110,7 @@ def splice_kernel(
             x, y = x * cos - y * sin, y * cos + x * sin
             if INTERLEAVED:
                 both = tl.reshape(tl.join(x, y), TILE, 2 * PADDED_PAIRS)
-                _store(write + BEFORE + turned, both, in_turned, LIMIT, E4M3_AS_BYTES)
+                _store(write + BEFORE + rotated, both, in_rotated, LIMIT, E4M3_AS_BYTES)
             else:
                 _store(write + BEFORE + pair, x, in_pairs, LIMIT, E4M3_AS_BYTES)
                 _store(write + BEFORE + PAIRS + pair, y, in_pairs, LIMIT, E4M3_AS_BYTES)
@@ -135,8 +135,8 @@ class Launch:
         self._addresses = torch.tensor(addresses, dtype=torch.uint64, device=device)
         self._frequencies = torch.tensor(frequencies or [0], dtype=torch.int64, device=device)
         as_bytes = geometry.dtype == torch.float8_e4m3fn and not _has_e4m3()
-        turned = geometry.turned
-        sizes = {"BEFORE": turned.start, "PAIRS": len(turned) // 2, "AFTER": geometry.width - turned.stop}
+        rotated = geometry.rotated
+        sizes = {"BEFORE": rotated.start, "PAIRS": len(rotated) // 2, "AFTER": geometry.width - rotated.stop}
         self._constants = {
             "DTYPE": tl.uint8 if as_bytes else _TYPES[geometry.dtype],
             "E4M3_AS_BYTES": as_bytes,

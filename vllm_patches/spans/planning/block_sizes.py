@@ -17,7 +17,7 @@ from functools import cached_property
 from itertools import chain, islice
 from typing import NamedTuple
 
-from vllm_patches.spans.planning.step import Blocks, Step
+from vllm_patches.spans.messages import Blocks, Step
 
 
 class Lane(NamedTuple):

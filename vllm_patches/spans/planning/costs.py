@@ -1,11 +1,12 @@
-"""What splicing costs a request that finds nothing stored. These rules never look at the cache, so a request
-gets the same result whatever came before it."""
+"""What splicing costs, for marked and discovered spans alike. These rules never look at the cache, so a
+request gets the same result whatever came before it."""
 
 from collections import Counter
 from collections.abc import Sequence
 
-from vllm_patches.spans.planning.intervals import count_tokens
+from vllm_patches.spans.planning.intervals import Interval, count_tokens
 from vllm_patches.spans.planning.plan import Plan
+from vllm_patches.spans.planning.repair import Probe
 from vllm_patches.spans.planning.segments import SplicedSegment
 from vllm_patches.spans.prompt.markers import Marked
 
@@ -13,6 +14,18 @@ from vllm_patches.spans.prompt.markers import Marked
 MIN_SPLICED_TOKENS = 16
 # The most that a request may compute, as a multiple of its prompt. The anchor's shared blocks come on top.
 MAX_COST = 2
+
+
+def tokens_saved(spliced: Sequence[Interval], probe: Probe | None, num_prompt_tokens: int) -> int:
+    """Against computing the prompt exactly, once the sources are stored. Below 0 where splicing costs more.
+
+    With a probe, `spliced` is what the probe splices. Its budget is then repaired, and the ordinary text
+    after the first splice is computed twice.
+    """
+    num_spliced = count_tokens(spliced)
+    if probe is None:
+        return num_spliced
+    return num_spliced - probe.budget - (num_prompt_tokens - spliced[0][0] - num_spliced)
 
 
 def pays(span: Marked, num_spliced_tokens: int, num_unshared_anchor_tokens: int) -> bool:
@@ -31,13 +44,9 @@ def segments_that_pay(
 
 
 def is_affordable(plan: Plan) -> bool:
+    """For a request that finds nothing stored."""
     sources = {document.key: document for document in plan.documents.values()}.values()
-    cost = sum(len(one.tokens) - (len(one.shared.tokens) if one.shared else 0) for one in sources)
-    cost += plan.num_prompt_tokens - count_tokens(plan.spliced_after(0))
-    if plan.probe:
-        first_splice = plan.segments[0].start
-        cost += (
-            plan.probe.budget + plan.num_prompt_tokens - first_splice - count_tokens(plan.spliced_after(0))
-        )
+    cost = sum(len(one.tokens) - (len(one.anchor.tokens) if one.anchor else 0) for one in sources)
+    cost += plan.num_prompt_tokens - tokens_saved(plan.spliced_after(0), plan.probe, plan.num_prompt_tokens)
     # A step that only copies computes one token in vain, which can happen once for each source.
     return cost + len(plan.documents) <= MAX_COST * plan.num_prompt_tokens

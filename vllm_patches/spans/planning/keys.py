@@ -1,8 +1,9 @@
 """Block hashes for sources and for approximate KV. No ordinary request can arrive at either kind."""
 
 import bisect
+import struct
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from hashlib import sha256
 from typing import Protocol
 
@@ -11,7 +12,7 @@ from vllm_patches.spans.planning.segments import SplicedSegment
 
 # Ends every hash of ours. KV events carry a hash's last 8 bytes, so ours can be told from vLLM's there.
 HASH_SUFFIX = b"spanblck"
-# In its place for a request's block that is evicted early. See `store/eviction.py`.
+# In its place for a request's block that is evicted early.
 EXPENDABLE_SUFFIX = b"spanxpnd"
 _DIGEST_BYTES = 32 - len(HASH_SUFFIX)
 
@@ -25,6 +26,15 @@ def is_our_hash(block_hash: bytes) -> bool:
     return block_hash.startswith((HASH_SUFFIX, EXPENDABLE_SUFFIX), _DIGEST_BYTES)
 
 
+def digest_of(fields: Iterable[bytes | str]) -> bytes:
+    """Each field goes behind its length, so that no two lists give the same bytes. Stored keys use it."""
+    digest = sha256()
+    for field in fields:
+        data = field.encode("utf-8", "surrogatepass") if isinstance(field, str) else field
+        digest.update(struct.pack("<Q", len(data)) + data)
+    return digest.digest()
+
+
 class Document:
     """What a source computes: the anchor, then a span's text. `tenant` stands for salt and LoRA adapter."""
 
@@ -33,16 +43,16 @@ class Document:
         tokens: Sequence[int],
         tenant: bytes,
         block_size: int,
-        shared: "Document | None" = None,
+        anchor: "Document | None" = None,
         num_lookahead_tokens: int = 0,
     ) -> None:
-        """`shared` is the whole blocks of the anchor, with which `tokens` begin. They are computed once.
+        """`anchor` is the whole blocks of the anchor, with which `tokens` begin. They are computed once.
 
         A block's hash covers `num_lookahead_tokens` more, on which a drafter's KV in the block depends.
         """
-        self.tokens, self.tenant, self.shared = array("i", tokens), tenant, shared
-        self.hashes: list[bytes] = list(shared.hashes) if shared else []
-        parent = shared.key if shared else sha256(b"span source" + tenant).digest()
+        self.tokens, self.tenant, self.anchor = array("i", tokens), tenant, anchor
+        self.hashes: list[bytes] = list(anchor.hashes) if anchor else []
+        parent = anchor.key if anchor else sha256(b"span source" + tenant).digest()
         # Unlike a prompt's, a source's last block gets a hash although it may not be full.
         for start in range(len(self.hashes) * block_size, len(tokens), block_size):
             covered = self.tokens[start : start + block_size + num_lookahead_tokens]
@@ -54,7 +64,7 @@ class Document:
     @property
     def own_hashes(self) -> list[bytes]:
         """Those past the anchor's shared blocks. Nothing is spliced from the others."""
-        return self.hashes[len(self.shared.hashes) if self.shared else 0 :]
+        return self.hashes[len(self.anchor.hashes) if self.anchor else 0 :]
 
 
 class HashedTokens(Protocol):

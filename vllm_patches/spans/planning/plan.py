@@ -22,6 +22,7 @@ class Plan:
     num_exact_blocks: how many of the first blocks keep vLLM's own hashes.
     num_hash_lookahead_tokens: how many tokens after each block its hash covers.
     is_shared: the request reads its sources' whole blocks in place, and copies only the rest.
+    may_copy: the pool must have room for a copy of all that is spliced.
     """
 
     num_prompt_tokens: int
@@ -36,6 +37,7 @@ class Plan:
     num_exact_blocks: int = 0
     num_hash_lookahead_tokens: int = 0
     is_shared: bool = False
+    may_copy: bool = True
 
     @property
     def is_approximate(self) -> bool:

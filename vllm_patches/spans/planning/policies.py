@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from vllm_patches.spans import settings
+from vllm_patches.spans.planning import repair
+from vllm_patches.spans.planning.intervals import Interval
 from vllm_patches.spans.prompt.markers import is_integer
 
 DEFAULT_GAP_LENGTH = settings.GAP_LENGTH.default
@@ -22,7 +24,18 @@ class RequestWithSpans(Protocol):
 
 
 class GapPolicy(abc.ABC):
-    """Built once in the engine's process, with the keys of `--gap-policy-config` as keyword arguments."""
+    """Built once in the engine's process, with the keys of `--gap-policy-config` as keyword arguments.
+
+    A policy chooses gaps in one of two ways: from the scores of the probe that it plans, or, where it plans
+    none, by `get_gaps`.
+    """
+
+    def plan_probe(self, spans: Sequence[Interval], num_prompt_tokens: int) -> repair.Probe | None:
+        return None
+
+    @property
+    def probes(self) -> bool:
+        return type(self).plan_probe is not GapPolicy.plan_probe
 
     @abc.abstractmethod
     def get_gaps(
@@ -65,6 +78,9 @@ class QueryAware(GapPolicy):
         if isinstance(effort, bool) or not isinstance(effort, int | float) or not 0 < effort <= 100:
             raise ValueError(f"effort must be a number above 0 and up to 100, not {effort!r}")
         self.effort = effort
+
+    def plan_probe(self, spans: Sequence[Interval], num_prompt_tokens: int) -> repair.Probe | None:
+        return repair.plan_probe(spans, num_prompt_tokens, self.effort)
 
     def get_gaps(
         self, request: RequestWithSpans, num_computed_tokens: int, num_external_tokens: int

@@ -45,13 +45,6 @@ def plan_probe(spans: Sequence[Interval], num_prompt_tokens: int, effort: float)
     return Probe(max(spans[-1][1], num_prompt_tokens - MAX_QUESTION_TOKENS), spans[1:], budget)
 
 
-def is_worthwhile(probe: Probe, spans: Sequence[Interval], num_prompt_tokens: int) -> bool:
-    """Ordinary text after the first span is computed twice. That must cost less than splicing saves."""
-    num_in_spans = count_tokens(spans)
-    num_computed_twice = num_prompt_tokens - spans[0][0] - num_in_spans
-    return num_computed_twice + probe.budget < num_in_spans
-
-
 def choose_gaps(probe: Probe, scores: Sequence[float]) -> list[Interval]:
     """The best windows within the budget, joined into runs. `scores` has one for each position."""
     import numpy as np

@@ -20,7 +20,7 @@ def calibrate(layer: Layer, ropes: Sequence[Rope], moves: Moves) -> Layer:
 
     def error(candidate: Layer) -> float:
         vectors = candidate.read(on_device.sources(layer.group))
-        candidate.turn(vectors, *(table.to(device) for table in candidate.rope.angles(moves.shifts)))
+        candidate.rotate(vectors, *(table.to(device) for table in candidate.rope.angles(moves.shifts)))
         return relative_errors(candidate, vectors, computed).median().item()
 
     fitting = (rope for rope in ropes if rope.size <= len(layer.layout.rotary))

@@ -10,8 +10,8 @@ import torch
 
 from vllm_patches.spans.kv.layout import Layer
 from vllm_patches.spans.kv.moves import Moves, moves
+from vllm_patches.spans.messages import Blocks, Copy, Step
 from vllm_patches.spans.planning.block_sizes import BlockSizes
-from vllm_patches.spans.planning.step import Blocks, Copy, Step
 
 MIN_LENGTH, LENGTH = 16, 128
 

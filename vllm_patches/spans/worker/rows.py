@@ -7,8 +7,8 @@ source. So all of them but the request's very last become virtual requests, whic
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from vllm_patches.spans.messages import Blocks, Step
 from vllm_patches.spans.planning.block_sizes import BlockSizes
-from vllm_patches.spans.planning.step import Blocks, Step
 
 
 class BatchRow(NamedTuple):
@@ -51,3 +51,14 @@ class VirtualRequests:
         """Those of the last step, which the model runner must now forget."""
         ids, self._ids = self._ids, []
         return ids
+
+
+class RowTokens(list[int]):
+    """To vLLM, an empty prompt. Our wrapper of its `add_request` then writes just the tokens that the row
+    computes."""
+
+    # Under M-RoPE, the row's positions in each dimension.
+    positions: Sequence[list[int]] | None = None
+
+    def __init__(self, start: int, tokens: Sequence[int], next_token: int) -> None:
+        self.start, self.tokens, self.next_token, self.is_written = start, tokens, next_token, False

@@ -21,7 +21,8 @@ def attention_received(
 
     `slots` are those of all positions up to the last query's. `queries` are [tokens, heads, head size] in
     float32, scaled so that their product with a stored key is the logit. `window` is 0 for full attention.
-    `angles`, from `Rope.angles`, are what each slot's key has yet to be turned by, if some blocks are shared.
+    `angles`, from `Rope.angles`, are what each slot's key has yet to be rotated by, if some blocks are
+    shared.
     """
     num_queries, num_heads, size = queries.shape
     length, num_kv_heads, keys_at = len(slots), layer.cache.shape[1], layer.layout.keys
@@ -36,7 +37,7 @@ def attention_received(
     def logits(start: int, end: int) -> torch.Tensor:
         vectors = layer.read(slots[start:end])
         if angles:
-            layer.turn(vectors, *(table[start:end] for table in angles))
+            layer.rotate(vectors, *(table[start:end] for table in angles))
         keys = vectors[..., keys_at.start : keys_at.stop]
         result = grouped @ keys.permute(1, 2, 0)
         # Without a window, only the question's own positions are hidden from any of its tokens.

@@ -4,13 +4,13 @@ That tests the cache layout, each layer's rotation and the splice together.
 """
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
 
 import torch
 
 from vllm_patches.spans.kv.layout import Layer
 from vllm_patches.spans.kv.moves import Moves, Splicer
 from vllm_patches.spans.kv.torch_splice import TorchSplicer
+from vllm_patches.spans.messages import Report
 from vllm_patches.spans.worker.repeated_prompt import relative_errors
 
 KERNEL_DEVICES = ("cuda",)
@@ -21,25 +21,6 @@ _E4M3_TOLERANCE = 0.15
 
 class Failed(Exception):
     """The model cannot be spliced. The message completes "since ..."."""
-
-
-@dataclass(frozen=True)
-class Report:
-    """A worker's answer to the engine. It can splice unless `failure` or `lost_wrapper` is set."""
-
-    failure: str = ""
-    # The largest relative error of any layer.
-    error: float = 0.0
-    # "Triton" or "torch".
-    method: str = ""
-    # Why the method is torch on a device that should run the kernel.
-    kernel_failure: str = ""
-    # A method of vLLM's whose wrapper did not run in the self-check's pass.
-    lost_wrapper: str = ""
-    # Extra rows must keep a step's rows times its longest context within this. 0 allows none; None, any.
-    max_context_tokens: int | None = None
-    # Whether attention expands each row's whole context, as most backends for MLA do.
-    expands_contexts: bool = False
 
 
 def verify(layers: Sequence[Layer], moves: Moves, deeper: Container[str] = ()) -> tuple[Splicer, Report]:
@@ -94,7 +75,7 @@ def _compare_with_computed(
     """With an fp8 cache, some kernels also round the attention weights, differently at each position. Deeper
     layers then get other inputs in the prompt's two halves, and quantised activations amplify that.
 
-    The parts that RoPE leaves alone show by how much, so the turned part may be off by that much more.
+    The parts that RoPE leaves alone show by how much, so the rotated part may be off by that much more.
     """
     plain = [part for part in layer.layout.parts if part != layer.layout.rotary]
     if plain:

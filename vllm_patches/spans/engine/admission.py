@@ -1,0 +1,153 @@
+"""From an arriving request to its plan, or to the reason that it runs exactly."""
+
+from array import array
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from hashlib import sha256
+
+from vllm_patches.spans.engine.events import Events
+from vllm_patches.spans.engine.interfaces import Request
+from vllm_patches.spans.engine.lora_versions import LoraVersions
+from vllm_patches.spans.engine.pool import Pool
+from vllm_patches.spans.engine.tenants import LoadedAdapters, Tenant
+from vllm_patches.spans.fallbacks import Fallback, FallbackReason
+from vllm_patches.spans.planning import costs, intervals, media, repair
+from vllm_patches.spans.planning.intervals import Interval
+from vllm_patches.spans.planning.keys import Document
+from vllm_patches.spans.planning.plan import Plan
+from vllm_patches.spans.planning.policies import BUILT_IN, GapPolicy, SpanAware
+from vllm_patches.spans.planning.segments import SplicedSegment, spliced_segments
+from vllm_patches.spans.prompt import markers
+
+
+@dataclass
+class Admission:
+    pool: Pool
+    policy: GapPolicy
+    anchor: Sequence[int]
+    max_model_len: int
+    vocab_size: int
+    listeners: Collection[Events] = ()
+    lora_versions: LoraVersions = field(default_factory=LoraVersions)
+    adapters: LoadedAdapters = field(default_factory=LoadedAdapters)
+
+    def admit(self, request: Request, spans: Sequence[markers.Marked] = ()) -> Plan | None:
+        """None for a request with nothing to splice. `spans` take the place of any that it marks."""
+        found = self._read_markers(request)
+        if spans:
+            found = markers.Markers(list(spans), found.gap_length)
+        if not found.spans:
+            return None
+        if reason := self.reason_to_run_exactly(request):
+            raise Fallback(reason)
+        if any(media.within(request.media, span.start, span.end) for span in found.spans):
+            raise Fallback(FallbackReason.MULTIMODAL)
+        policy = self.policy if found.gap_length is None else SpanAware(found.gap_length)
+        marked, segments, probe = self._choose_segments(policy, request, found.spans)
+        if not segments and found.gap_length is None and type(policy) in BUILT_IN.values():
+            raise Fallback(FallbackReason.SPANS_TOO_SHORT)
+        if not segments:
+            # The request, or a user's own policy, has asked for all of it to be computed.
+            return None
+        places = [(span.start, span.end) for span in marked]
+        lora_version, block_size = self.lora_versions.version(request.lora), self.pool.block_size
+        tenant, prompt = self.tenant(request), request.prompt_token_ids
+        spliced = {segment.span: marked[segment.span] for segment in segments}
+        texts = ([*span.head, *prompt[span.start : span.end], *span.tail] for span in spliced.values())
+        documents = dict(zip(spliced, self.documents(texts, tenant), strict=True))
+        # The blocks before the first splice are exact, and are shared with ordinary requests. But after an
+        # adapter's reload, vLLM's hashes for them would find what the old weights computed.
+        num_exact_blocks = 0 if lora_version else segments[0].start // block_size
+        prompt_key = b""
+        if probe:
+            keys = [documents[number].key for number in sorted(documents)]
+            tokens_as_bytes = array("i", request.prompt_token_ids).tobytes()
+            prompt_key = sha256(
+                ascii((places, keys, probe, request.media)).encode() + tokens_as_bytes
+            ).digest()
+        plan = Plan(
+            request.num_prompt_tokens,
+            segments,
+            places,
+            documents,
+            probe=probe,
+            prompt_key=prompt_key,
+            tenant=tenant,
+            num_exact_blocks=num_exact_blocks,
+            num_hash_lookahead_tokens=self.pool.drafting.num_hash_lookahead_tokens,
+        )
+        for listener in self.listeners:
+            plan = listener.planned(plan, request)
+        longest_source = max(len(document.tokens) for document in documents.values())
+        self.check_room(request.num_prompt_tokens if plan.may_copy else 0, longest_source)
+        if not costs.is_affordable(plan):
+            raise Fallback(FallbackReason.SPANS_TOO_SHORT)
+        return plan
+
+    def reason_to_run_exactly(self, request: Request) -> FallbackReason | None:
+        reasons = (listener.reason_to_run_exactly(request) for listener in self.listeners)
+        return request.reason_to_run_exactly() or next(filter(None, reasons), None)
+
+    def tenant(self, request: Request) -> Tenant:
+        tenant = Tenant(request.extra_hash_keys + self.lora_versions.version(request.lora))
+        tenant.cache_salt = request.cache_salt or ""
+        if lora := request.lora:
+            tenant.adapter_name, tenant.adapter_files = lora.name, self.adapters.seen(lora.id, lora.path)
+        return tenant
+
+    def documents(self, texts: Iterable[Sequence[int]], tenant: bytes) -> list[Document]:
+        """What the sources of these texts hold, be they marked in a request or loaded ahead of any."""
+        block_size = self.pool.block_size
+        whole_blocks = self.anchor[: len(self.anchor) // block_size * block_size]
+        # Under plain bytes for a tenant, the anchor never leaves the pool. A fetched span does not need it.
+        anchor = Document(whole_blocks, bytes(tenant), block_size) if whole_blocks else None
+        lookahead = self.pool.drafting.num_hash_lookahead_tokens
+        return [Document([*self.anchor, *text], tenant, block_size, anchor, lookahead) for text in texts]
+
+    def _choose_segments(
+        self, policy: GapPolicy, request: Request, marked: Sequence[markers.Marked]
+    ) -> tuple[Sequence[markers.Marked], list[SplicedSegment], repair.Probe | None]:
+        """Also returns the spans that the segments refer to. To a probe, a short span is plain text."""
+        length, num_unshared = request.num_prompt_tokens, len(self.anchor) % self.pool.block_size
+        long = [span for span in marked if costs.pays(span, span.end - span.start, num_unshared)]
+        places = [(span.start, span.end) for span in long]
+        if probe := policy.plan_probe(places, length):
+            if costs.tokens_saved(places, probe, length) <= 0:
+                raise Fallback(FallbackReason.SPANS_TOO_SHORT)
+            return long, spliced_segments(long, [], length, len(self.anchor)), probe
+        gaps = self._choose_gaps(policy, request, [(span.start, span.end) for span in marked])
+        segments = spliced_segments(marked, gaps, length, len(self.anchor))
+        paying = costs.segments_that_pay(segments, marked, num_unshared)
+        if segments and not paying:
+            raise Fallback(FallbackReason.SPANS_TOO_SHORT)
+        return marked, paying, None
+
+    def _read_markers(self, request: Request) -> markers.Markers:
+        """The front end has checked these, unless it is one that patches do not reach."""
+        try:
+            found = markers.read(request.extra_args, request.num_prompt_tokens)
+            edges = [token for span in found.spans for token in (*span.head, *span.tail)]
+            if not all(type(token) is int and 0 <= token < self.vocab_size for token in edges):
+                raise ValueError("a span's edge is not a token")
+        except (TypeError, ValueError) as error:
+            raise Fallback(FallbackReason.BAD_MARKERS) from error
+        if found.fallback:
+            raise Fallback(found.fallback)
+        return found
+
+    def _choose_gaps(self, policy: GapPolicy, request: Request, spans: list[Interval]) -> list[Interval]:
+        length = request.num_prompt_tokens
+        try:
+            gaps = policy.get_gaps(request.with_spans(list(spans)), length, intervals.count_tokens(spans))
+            return intervals.checked(gaps, length)
+        except Exception as error:
+            raise Fallback(FallbackReason.GAP_POLICY) from error
+
+    def check_room(self, num_prompt_tokens: int, longest_source: int) -> None:
+        """A request holds one source at a time if it must, so it can finish if its longest one fits."""
+        if longest_source >= self.max_model_len:
+            raise Fallback(FallbackReason.SPAN_TOO_LONG)
+        lengths = (num_prompt_tokens + self.pool.drafting.num_lookahead_tokens, longest_source)
+        num_blocks = sum(-(-length // self.pool.block_size) for length in lengths) * self.pool.num_groups
+        if num_blocks > self.pool.num_usable_blocks:
+            raise Fallback(FallbackReason.NO_ROOM)

@@ -1,0 +1,127 @@
+"""What the span cache has done, as counted in the engine: for `cached_tokens`, the metrics and the log."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from vllm_patches.core.log import logger
+from vllm_patches.spans import settings
+from vllm_patches.spans.engine.events import Events
+from vllm_patches.spans.engine.request_state import RequestState
+from vllm_patches.spans.engine.source import Source, Tier
+from vllm_patches.spans.fallbacks import FallbackReason
+from vllm_patches.spans.planning.intervals import clip, count_tokens
+from vllm_patches.spans.planning.segments import SplicedSegment
+
+
+@dataclass
+class _RequestStats:
+    """`missed` has the key of each source that the request had to compute, and how much of it was stored."""
+
+    missed: dict[bytes, int] = field(default_factory=dict)
+    counted_spans: set[int] = field(default_factory=set)
+    prefix_hit: int = 0
+
+
+class SpanCacheStats:
+    """`counts` holds what the front end has not been told yet. A fallback's key is "fallbacks:<reason>"."""
+
+    def __init__(self, listeners: Collection[Events] = ()) -> None:
+        self._listeners = listeners
+        self.counts: Counter[str] = Counter()
+        self.logged_reasons: set[FallbackReason] = set()
+        self._requests: defaultdict[str, _RequestStats] = defaultdict(_RequestStats)
+        self._has_logged_failed_probe = False
+        self._debug = settings.DEBUG.read()
+
+    def record_fallback(
+        self, request_id: str, reason: FallbackReason, cause: BaseException | None = None
+    ) -> None:
+        self.counts[f"fallbacks:{reason.label}"] += 1
+        if self._debug or reason not in self.logged_reasons:
+            self.logged_reasons.add(reason)
+            detail = f" ({type(cause).__name__}: {cause})" if cause else ""
+            later = "" if self._debug else "; later ones are only counted"
+            logger.warning(
+                "span_cache: request %s runs exactly: %s%s%s. %s",
+                request_id,
+                reason.label,
+                detail,
+                later,
+                reason.description,
+            )
+
+    def record_start(self, state: RequestState, prefix_hit: int) -> None:
+        """The request has been scheduled for the first time, or again after a preemption."""
+        request, plan = state.request, state.plan
+        if plan.probe:
+            # The gaps are not known until `record_repair`.
+            self._requests[request.request_id].prefix_hit = prefix_hit
+        else:
+            self._record_plan(state, prefix_hit)
+
+    def _record_plan(self, state: RequestState, prefix_hit: int) -> None:
+        request, plan = state.request, state.plan
+        if self._debug and plan.is_approximate:
+            logger.info("span_cache: request %s: %s", request.request_id, plan.describe(prefix_hit))
+        if request.was_preempted:
+            return
+        in_spans = count_tokens(clip(plan.spans, prefix_hit, plan.num_prompt_tokens))
+        in_gaps = in_spans - count_tokens(plan.spliced_after(prefix_hit))
+        if cached := plan.cached:
+            in_gaps -= sum(count_tokens(clip(cached, *span)) for span in plan.spans)
+            request.count_cached_tokens(spliced=count_tokens(cached))
+        in_holes = count_tokens(plan.holes)
+        self.counts["recomputed_tokens"] += in_gaps + in_holes
+        if in_holes:
+            request.count_cached_tokens(holes=in_holes)
+
+    def record_source_work(self, state: RequestState, source: Source, end: int) -> None:
+        missed = self._requests[state.request.request_id].missed
+        missed.setdefault(source.document.key, source.num_computed_tokens)
+        self.counts["stored_tokens"] += end - source.num_computed_tokens
+
+    def record_copy(self, state: RequestState, copied: SplicedSegment, source: Source) -> None:
+        own = self._requests[state.request.request_id]
+        if copied.span not in own.counted_spans:
+            own.counted_spans.add(copied.span)
+            document = state.plan.documents[copied.span]
+            self.counts["misses" if document.key in own.missed else "hits"] += 1
+            if document.key not in own.missed:
+                self.counts[f"tier_hits:{source.tier.value}"] += 1
+                source.tier = Tier.POOL
+            for listener in self._listeners:
+                listener.spliced(state.request, document, document.key not in own.missed)
+        if not state.plan.probe:
+            self._record_reuse(state, copied)
+
+    def record_repair(self, state: RequestState) -> None:
+        """The gaps have been chosen. What they leave of the probe's copies has been reused."""
+        plan = state.plan
+        self._record_plan(state, self._requests[state.request.request_id].prefix_hit)
+        self.counts["probed_tokens"] += plan.num_prompt_tokens - plan.spans[0][0] - count_tokens(plan.spans)
+        for segment in plan.spliced:
+            self._record_reuse(state, segment)
+
+    def record_failed_probe(self) -> None:
+        self.counts["failed_probes"] += 1
+        if not self._has_logged_failed_probe:
+            self._has_logged_failed_probe = True
+            logger.warning(
+                "span_cache: a probe could not read the model's attention, so its request is computed "
+                "exactly; later ones are only counted"
+            )
+
+    def _record_reuse(self, state: RequestState, copied: SplicedSegment) -> None:
+        if state.request.was_preempted:
+            return
+        document = state.plan.documents[copied.span]
+        stored_before = self._requests[state.request.request_id].missed.get(
+            document.key, len(document.tokens)
+        )
+        reused = max(min(copied.end - copied.start, stored_before - copied.offset), 0)
+        self.counts["reused_tokens"] += reused
+        state.request.count_cached_tokens(spliced=reused)
+
+    def forget(self, request_id: str) -> None:
+        self._requests.pop(request_id, None)

@@ -1,0 +1,82 @@
+"""From a proposal that vLLM has accepted to the step that the workers are sent."""
+
+from vllm_patches.spans.engine import leases
+from vllm_patches.spans.engine.placement import Placement
+from vllm_patches.spans.engine.pool import Pool
+from vllm_patches.spans.engine.request_state import RequestState
+from vllm_patches.spans.engine.source import Source, block_ids
+from vllm_patches.spans.engine.sources import Sources
+from vllm_patches.spans.engine.stats import SpanCacheStats
+from vllm_patches.spans.messages import Copy, Question, Row, Step
+from vllm_patches.spans.planning.plan import Plan
+from vllm_patches.spans.planning.progress import Event, Phase
+from vllm_patches.spans.planning.proposal import Proposal
+from vllm_patches.spans.planning.segments import CachedSegment, SplicedSegment
+
+
+class StepBuilder:
+    def __init__(self, pool: Pool, sources: Sources, stats: SpanCacheStats) -> None:
+        self._pool, self._sources, self._stats = pool, sources, stats
+
+    def commit(self, state: RequestState, proposal: Proposal, placement: Placement) -> Step:
+        """Also moves the request and its sources on, as if the step had run."""
+        request, walk = state.request, proposal.walk
+        rows = [Row(start, end) for start, end in walk.runs]
+        for key, end in proposal.source_ends.items():
+            source = self._sources.leased[key]
+            rows.append(source_row(source, end))
+            self._stats.record_source_work(state, source, end)
+            self._sources.advance(source, end)
+        if not rows:
+            # The one token of a step that only copies. It writes to block 0, which vLLM never reads.
+            null_block = tuple([0] for _ in range(self._pool.num_groups))
+            rows.append(Row(0, 1, request.prompt_token_ids[:1], null_block))
+        make_copies = self._copies_for_repair if state.phase is Phase.REPAIRING else self._copies
+        copies = make_copies(state, proposal, placement)
+        question = None
+        if probe := state.plan.probe:
+            state.num_probed_tokens = walk.end
+            if walk.runs and walk.end > probe.question_start:
+                question = Question(
+                    max(walk.runs[-1][0], probe.question_start), walk.end, state.probe_attempt
+                )
+            if walk.end == state.plan.num_prompt_tokens:
+                state.on(Event.PROMPT_PROBED)
+        if proposal.is_last:
+            state.on(Event.SEGMENTS_PASSED)
+        leases.release_passed(state, self._sources, walk.end)
+        # vLLM is about to add the scheduled tokens to its count, which must then be where the walk ended.
+        # A step that computes 0-55 and 123-155 and copies 55-123 schedules 87 tokens and ends at 155, so
+        # the count is set to 68. If it also computes 100 tokens of a source, the count is set to -32.
+        request.num_computed_tokens = num_final_tokens(state.plan, proposal) - proposal.num_tokens
+        step = Step(request.block_ids(), rows, copies, proposal.is_last, question)
+        return self._pool.block_sizes.with_lanes_joined(placement.for_workers(state, step, walk.end))
+
+    def _copies(self, state: RequestState, proposal: Proposal, placement: Placement) -> list[Copy]:
+        copies = []
+        for index in proposal.walk.passed:
+            if isinstance(segment := state.plan.segments[index], SplicedSegment):
+                source, start = state.leases[index], max(segment.start, proposal.start)
+                offset = segment.offset + start - segment.start
+                copies += placement.copies(state, segment, source, start)
+                self._stats.record_copy(
+                    state, SplicedSegment(start, segment.end, segment.span, offset), source
+                )
+            elif isinstance(segment, CachedSegment) and state.cached_runs:
+                copies.append(state.cached_runs.copy(segment))
+        return copies
+
+    def _copies_for_repair(self, state: RequestState, proposal: Proposal, placement: Placement) -> list[Copy]:
+        passed = map(state.plan.segments.__getitem__, proposal.walk.passed)
+        spliced = (segment for segment in passed if isinstance(segment, SplicedSegment))
+        return [copy for segment in spliced for copy in placement.copies_for_repair(state, segment)]
+
+
+def source_row(source: Source, end: int) -> Row:
+    start, tokens = source.num_computed_tokens, source.document.tokens
+    return Row(start, end, tokens[start:end], block_ids(source.tables_with_anchor()), *tokens[end : end + 1])
+
+
+def num_final_tokens(plan: Plan, proposal: Proposal) -> int:
+    """How much of the prompt has KV that will not change again. Past its first splice, a probe's may."""
+    return min(proposal.walk.end, plan.segments[0].start) if plan.probe else proposal.walk.end

@@ -1,0 +1,1 @@
+"""What the span cache can do without. Each folder declares a `FEATURE`."""

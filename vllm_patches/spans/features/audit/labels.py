@@ -1,0 +1,22 @@
+"""The values of the labels on the audit's metrics."""
+
+from enum import Enum
+
+
+class Decoding(Enum):
+    GREEDY = "greedy"
+    SAMPLED = "sampled"
+    # A grammar ruled tokens out. vLLM does that before it takes log-probabilities.
+    STRUCTURED = "structured"
+    # Penalties or the like changed the model's scores before a token was chosen.
+    ADJUSTED = "adjusted"
+
+
+class Drop(Enum):
+    QUEUE_FULL = "queue_full"
+    BUSY = "busy"
+    TOO_LONG = "too_long"
+    ADAPTER = "adapter"
+    RESET = "reset"
+    NO_LOGPROBS = "no_logprobs"
+    MULTIMODAL = "multimodal"

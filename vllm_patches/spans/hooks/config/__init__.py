@@ -1,0 +1,1 @@
+"""Wherever an engine's configuration is built."""

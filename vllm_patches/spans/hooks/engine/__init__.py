@@ -1,0 +1,1 @@
+"""The engine's process, which runs vLLM's scheduler."""

@@ -1,1 +1,0 @@
-"""Engine process: admitting requests, following their progress, and counting what was reused."""

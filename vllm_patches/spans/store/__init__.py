@@ -1,1 +1,0 @@
-"""Engine process: the stored spans, in blocks of vLLM's own pool."""

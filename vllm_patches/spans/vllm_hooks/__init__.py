@@ -1,1 +1,0 @@
-"""Wrappers and typed adapters: the only part of the span cache that imports vLLM or reads its objects."""
