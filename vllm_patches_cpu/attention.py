@@ -10,6 +10,11 @@ from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, Trito
 from vllm_patches_cpu.attention_plan import Context, plan
 
 _DEFAULT_BLOCK_SIZE = 16
+# From this many pairs of a query and a key that it sees for certain, leaving them unmasked pays.
+_UNMASKED_FROM_PAIRS = 200_000
+_QUERIES_IN_A_MASK = 64
+# Unlike the public function, it also returns each query's log-sum-exp.
+_flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
 
 class TorchAttentionBackend(TritonAttentionBackend):
@@ -97,13 +102,16 @@ class TorchAttention(TritonAttentionImpl):
         values: torch.Tensor,
         positions: range | tuple[int, ...],
     ) -> torch.Tensor:
-        """`positions` says which of the keys is each query's own."""
+        """`positions` says which of the keys is each query's own, in rising order."""
         (heads, count, _), length = query.shape, keys.shape[1]
         window = self.window if self.window < length else 0
         if self.is_plain and not window and positions == range(length):
             return scaled_dot_product_attention(
                 query[None], keys[None], values[None], is_causal=True, scale=self.scale, enable_gqa=True
             )[0]
+        is_flash = self.is_plain and not window and keys.shape[-1] == values.shape[-1]
+        if is_flash and count > _QUERIES_IN_A_MASK and count * positions[0] >= _UNMASKED_FROM_PAIRS:
+            return _attend_in_two_parts(query, keys, values, positions, self.scale)
         # Heads that share their keys become one longer run of queries.
         query = query.reshape(len(keys), -1, query.shape[-1])
         mask = _mask(positions, window, heads // len(keys), query.dtype)
@@ -121,6 +129,33 @@ class TorchAttention(TritonAttentionImpl):
             total = torch.logaddexp(total, self.sinks.float()[:, None, None])
         weights = (scores - total).exp().to(values.dtype).view(len(keys), -1, length)
         return (weights @ values).view(heads, count, -1)
+
+
+def _attend_in_two_parts(
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    positions: range | tuple[int, ...],
+    scale: float,
+) -> torch.Tensor:
+    """The keys before the first query need no mask. Of the others, a few queries at a time read their own."""
+
+    def attend(rows: slice, seen: slice, mask: torch.Tensor | None = None) -> list[torch.Tensor]:
+        grouped = query[:, rows].reshape(1, len(keys), -1, query.shape[-1])
+        result, total = _flash_attention(
+            grouped, keys[None, :, seen], values[None, :, seen], attn_mask=mask, scale=scale
+        )
+        return [one.reshape(len(query), -1, one.shape[-1]) for one in (result, total[..., None])]
+
+    first = positions[0]
+    result, total = attend(slice(None), slice(first))
+    for start in range(0, len(positions), _QUERIES_IN_A_MASK):
+        rows = slice(start, start + _QUERIES_IN_A_MASK)
+        own = tuple(position - first for position in positions[rows])
+        mask = _mask(own, 0, len(query) // len(keys), query.dtype)
+        near, near_total = attend(rows, slice(first, first + own[-1] + 1), mask)
+        result[:, rows].lerp_(near, (near_total - total[:, rows]).sigmoid_().to(near.dtype))
+    return result
 
 
 def _mask(positions: range | tuple[int, ...], window: int, repeats: int, dtype: torch.dtype) -> torch.Tensor:

@@ -6,6 +6,7 @@ row may not see. A tile covers only keys that at least one of its rows would rea
 """
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,7 +22,7 @@ _CALL_IN_PAIRS = 4000
 
 
 class Tile(NamedTuple):
-    """`tokens` index the batch and `keys` the context. `positions` are the queries', counted from `keys`."""
+    """`tokens` index the batch and `keys` the context. `positions`, the queries' among `keys`, rise."""
 
     tokens: slice | torch.Tensor
     keys: slice
@@ -147,5 +148,6 @@ def _tile(runs: Sequence[_Run], context_start: int) -> Tile:
     positions = [range(run.end - len(run.tokens) - oldest, run.end - oldest) for run in runs]
     if len(runs) == 1:
         return Tile(slice(runs[0].tokens.start, runs[0].tokens.stop), keys, positions[0])
-    tokens = torch.tensor([token for run in runs for token in run.tokens])
-    return Tile(tokens, keys, tuple(position for some in positions for position in some))
+    pairs = (zip(some, run.tokens, strict=True) for some, run in zip(positions, runs, strict=True))
+    rising, tokens = zip(*sorted(itertools.chain.from_iterable(pairs)), strict=True)
+    return Tile(torch.tensor(tokens), keys, rising)

@@ -13,6 +13,7 @@ from vllm_patches_cpu import batch_kernels, experts, interpreter, offloading, ta
 from vllm_patches_cpu.changes import replace, wrap
 from vllm_patches_cpu.stand_in import where_it_fits
 
+_FEW_ROWS, _VOCABULARY_FROM = 32, 30_000
 _RUNNER = "vllm.v1.worker.gpu"
 # Each stands in for the kernel `_<its name>_kernel` in this module of the runner.
 STAND_INS: dict[Callable[..., None], str] = {
@@ -61,6 +62,14 @@ def token_logprobs(original: Any, logits: torch.Tensor, token_ids: torch.Tensor)
     return logits.float().log_softmax(-1).gather(-1, token_ids.long())
 
 
+def linear(original: Any, layer: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> Any:
+    """For the logits of a few rows, torch is up to three times as fast with the large matrix on the left."""
+    is_for_logits = len(weight) >= _VOCABULARY_FROM and not torch.compiler.is_compiling()
+    if is_for_logits and bias is None and x.ndim == 2 and 1 < len(x) <= _FEW_ROWS:
+        return (weight @ x.T).T.contiguous()
+    return original(layer, x, weight, bias)
+
+
 class Ranks:
     """Launched as a kernel is: `kernel[grid](...)`."""
 
@@ -77,6 +86,7 @@ class Ranks:
 def install() -> None:
     interpreter.install()
     offloading.install_copies()
+    wrap("vllm.model_executor.layers.utils:cpu_unquantized_gemm", linear)
     wrap("vllm.v1.worker.gpu.sample.gumbel:gumbel_sample", gumbel_sample)
     wrap("vllm.v1.worker.gpu.sample.logprob:compute_token_logprobs", token_logprobs)
     replace("vllm.v1.worker.gpu.sample.logprob:_ranks_kernel", lambda kernel: Ranks())

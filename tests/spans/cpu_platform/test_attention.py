@@ -68,10 +68,14 @@ def attend(query, keys, values, sinks=None, logits_soft_cap=None, **_):
 @pytest.mark.usefixtures("real_vllm")
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("with_long_rows", [False, True])
-def test_each_query_reads_only_what_its_own_row_says(kind, with_long_rows):
+@pytest.mark.parametrize("in_two_parts", [False, True])
+def test_each_query_reads_only_what_its_own_row_says(kind, with_long_rows, in_two_parts, monkeypatch):
     """Every slot that no query may see holds NaN, which a mask would not hide."""
     from vllm_patches_cpu.attention import TorchAttention
 
+    if in_two_parts:
+        monkeypatch.setattr("vllm_patches_cpu.attention._UNMASKED_FROM_PAIRS", 1)
+        monkeypatch.setattr("vllm_patches_cpu.attention._QUERIES_IN_A_MASK", 5)
     options = {"sliding_window": None, "kv_cache_dtype": "auto", **KINDS[kind]}
     attention = TorchAttention(HEADS, HEAD_SIZE, 0.4, KV_HEADS, alibi_slopes=None, **options)
     window, rng = options["sliding_window"], random.Random(kind)
