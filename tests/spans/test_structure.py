@@ -144,4 +144,6 @@ def test_the_docs_give_every_reason_with_its_description(reasons, name):
 
 def test_the_docs_name_every_counter():
     page = (ROOT / "docs" / "monitoring.md").read_text()
-    assert [name for name, *_ in metrics.ALL if f"`{name}`" not in page] == []
+    assert [name for name, *_ in metrics.ALL if f"`{name}`" not in page] == [], (
+        "add these to docs/monitoring.md"
+    )

@@ -280,4 +280,4 @@ def test_the_stand_ins_of_vllms_own_cpu_worker_stay_in_use():
 def test_the_status_says_not_needed_for_what_upstream_has_fixed():
     status = patched(vllm_patches.status).status["device_sync"]
     assert status.state == "applied"
-    assert bool(re.search("not_needed: .*_sync_device", status.reason)) == release_is(">=0.18")
+    assert bool(re.search("has no _sync_device", status.reason)) == release_is(">=0.18")

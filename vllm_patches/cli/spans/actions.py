@@ -49,7 +49,8 @@ def add(connection: Connection, documents: Corpus, pin: bool, salt: str | None) 
                 stopped_at = f" It stopped after {batch[-1].origin}."
     # A file is unreadable here only if it has changed since it was checked.
     except (Problem, Unreadable, KeyboardInterrupt):
-        say(f"{num_stored} of {len(documents)} documents were {verb}, and stay so.{stopped_at}")
+        kept = ", and stay so" if num_stored else ""
+        say(f"{num_stored} of {len(documents)} documents were {verb}{kept}.{stopped_at}")
         raise
     say(f"{num_stored} of {len(documents)} documents were {verb}.")
     if ids and not pin and (gone := ids - {span["id"] for span in _list(connection, salt)}):

@@ -40,7 +40,7 @@ def _if_it_has_a_device(constructor: Any) -> None:
 
 def _note_what_is_gone(constructor: Any) -> None:
     if not module_exists(_V1):
-        gone = "not_needed: vLLM no longer has _sync_device or _init_device_properties"
+        gone = "this vLLM has no _sync_device or _init_device_properties to patch"
         note(PATCH.name, "gone", f"device names, streams and events follow the runner; {gone}")
 
 
