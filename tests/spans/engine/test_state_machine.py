@@ -173,15 +173,18 @@ class Machine(RuleBasedStateMachine):
             self.sim.deliver()
         assert self.scheduler.reset_prefix_cache(reset_running_requests=True)
 
-    def teardown(self):
-        if self.sim is None:
-            return
+    def run_to_the_end(self):
         for _ in range(20000):
             if not self.scheduler.has_requests():
                 break
             self.step(1)
         while self.sim.in_flight:
             self.sim.deliver()
+
+    def teardown(self):
+        if self.sim is None:
+            return
+        self.run_to_the_end()
         for name, request in self.open.items():
             signatures = self.sim.expected[name][request.num_prompt_tokens - 1 : -1]
             assert list(request.output_token_ids) == [signature % 500 for signature in signatures]

@@ -394,12 +394,7 @@ class Machine(requests_alone.Machine):
     def teardown(self):
         if self.sim is None:
             return
-        for _ in range(20000):
-            if not self.scheduler.has_requests():
-                break
-            self.step(1)
-        while self.sim.in_flight:
-            self.sim.deliver()
+        self.run_to_the_end()
         assert not self.scheduler.requests
         for name, call in list(self.library.calls.items()):
             assert call.preloaded.done()
