@@ -10,8 +10,9 @@ from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, Trito
 from vllm_patches_cpu.attention_plan import Context, plan
 
 _DEFAULT_BLOCK_SIZE = 16
-# From this many pairs of a query and a key that it sees for certain, leaving them unmasked pays.
+# Keys that every query sees get a call of their own, with no mask, once keys times queries reach this.
 _UNMASKED_FROM_PAIRS = 200_000
+# The later keys need a mask, and are read by this many queries at a time.
 _QUERIES_IN_A_MASK = 64
 # Unlike the public function, it also returns each query's log-sum-exp.
 _flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu

@@ -22,7 +22,10 @@ _CALL_IN_PAIRS = 4000
 
 
 class Tile(NamedTuple):
-    """`tokens` index the batch and `keys` the context. `positions`, the queries' among `keys`, rise."""
+    """`tokens` index the batch and `keys` the context.
+
+    `positions` are the queries', counted from the start of `keys`, in rising order.
+    """
 
     tokens: slice | torch.Tensor
     keys: slice

@@ -13,7 +13,9 @@ from vllm_patches_cpu import batch_kernels, experts, interpreter, offloading, ta
 from vllm_patches_cpu.changes import replace, wrap
 from vllm_patches_cpu.stand_in import where_it_fits
 
-_FEW_ROWS, _VOCABULARY_FROM = 32, 30_000
+_FEW_ROWS = 32
+# A linear layer with at least this many outputs is taken to give the logits.
+_LARGE_VOCABULARY = 30_000
 _RUNNER = "vllm.v1.worker.gpu"
 # Each stands in for the kernel `_<its name>_kernel` in this module of the runner.
 STAND_INS: dict[Callable[..., None], str] = {
@@ -64,7 +66,7 @@ def token_logprobs(original: Any, logits: torch.Tensor, token_ids: torch.Tensor)
 
 def linear(original: Any, layer: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> Any:
     """For the logits of a few rows, torch is up to three times as fast with the large matrix on the left."""
-    is_for_logits = len(weight) >= _VOCABULARY_FROM and not torch.compiler.is_compiling()
+    is_for_logits = len(weight) >= _LARGE_VOCABULARY and not torch.compiler.is_compiling()
     if is_for_logits and bias is None and x.ndim == 2 and 1 < len(x) <= _FEW_ROWS:
         return (weight @ x.T).T.contiguous()
     return original(layer, x, weight, bias)
