@@ -2,24 +2,23 @@
 
 python -m benchmarks.answers MODEL SET:QUESTIONS[:DOCUMENTS:LENGTH]... [--seed 100] [--modes default 32]
 
-A mode is a gap length, or a policy as `vllm-patches bench --policies` takes it. With "+template" after it,
-documents are computed behind the chat template alone, without the anchor's paragraph. With "+discovered", the
-prompts carry no markers, and the engine finds the documents as they repeat, starting from nothing.
+A mode is a gap length, or a policy as `vllm-patches bench --policies` takes it. With "+discovered" after it,
+the prompts carry no markers, and the engine finds the documents as they repeat, starting from nothing.
 """
 
 import argparse
 import contextlib
 import sys
+from collections import Counter
 
 from vllm_patches.bench import measure, sets
 from vllm_patches.bench.engine import Engine
-from vllm_patches.spans.planning.anchor import opening_tokens
 
-# Of stock's right answers, by set and length of documents, for the default policy.
-TARGETS = {("look-alike", 150): 0.95, ("look-alike", 500): 0.9}
-MOST_RECOMPUTED = 0.25
-# Of the questions, against the same policy with markers.
-MOST_LOST_BY_DISCOVERY = 0.03
+# For the default policy, as shares of the answers that stock vLLM gets right: in one set, and in all.
+MOST_LOST, MOST_LOST_IN_ALL = 0.05, 0.02
+# Of the tokens of a prompt whose documents are stored.
+MOST_COMPUTED, MOST_COMPUTED_OF_PROSE = 1.15, 0.4
+PROSE = ("look-alike", "question-first", "tool-result", "rules-after")
 
 
 def main() -> int:
@@ -27,43 +26,47 @@ def main() -> int:
     parser.add_argument("model")
     parser.add_argument("sets", nargs="+")
     parser.add_argument("--seed", type=int, default=100)
-    parser.add_argument("--modes", nargs="+", default=["default", "32"])
+    parser.add_argument("--modes", nargs="+", default=["default"])
     parser.add_argument("--dtype", default="bfloat16")
-    parser.add_argument("--no-stock", action="store_true", help="compare the modes only with each other")
+    parser.add_argument(
+        "--per-draw",
+        type=int,
+        default=1,
+        help="questions about each draw of documents; more is quicker on stock",
+    )
     arguments = parser.parse_args()
-    engine = Engine(arguments.model, dtype=arguments.dtype, max_model_len=8192, kv_cache_memory_bytes=6 << 30)
-    admission, tokenizer = engine.scheduler.span_cache.admission, engine.llm.get_tokenizer()
-    anchors = {"": admission.anchor, "template": opening_tokens(tokenizer, tokenizer.bos_token_id)}
-    anchors["discovered"] = anchors[""]
-    missed = False
+    engine = Engine(arguments.model, dtype=arguments.dtype, max_model_len=8192, kv_cache_memory_bytes=8 << 30)
+    missed, num_right, num_lost = [], 0, 0
     for given in arguments.sets:
         name, questions, *shape = given.split(":")
         documents, length = map(int, shape or (sets.DOCUMENTS, sets.LENGTH))
-        examples = sets.generate(name, int(questions), arguments.seed, documents, length, name in sets.BEGUN)
-        print(f"{name}, {questions} questions on {documents} documents of {length}")
-        stock = None if arguments.no_stock else measure.score(engine, examples, None, batch=20)
-        if stock:
-            print(f"  {'stock':20}{sum(stock['right']):4} right")
+        examples = sets.generate(name, int(questions), arguments.seed, documents, length, arguments.per_draw)
         engine.forget()
-        right = {}
+        stock = measure.score(engine, examples, None, batch=40)["right"]
+        print(
+            f"{name}, {questions} questions on {documents} documents of {length}: {sum(stock)} right on stock"
+        )
         for mode in arguments.modes:
             policy, _, variant = mode.partition("+")
-            admission.anchor = anchors[variant]
             with engine.discovering() if variant == "discovered" else contextlib.nullcontext():
-                row = measure.score(engine, examples, int(policy) if policy.isdecimal() else policy, batch=20)
-            right[mode], share = sum(row["right"]), row["tokens_recomputed"].mean
-            same = (
-                f"{sum(map(str.__eq__, row['answers'], stock['answers'])):4} the same as stock"
-                if stock
-                else ""
-            )
-            print(f"  {mode:20}{right[mode]:4} right {same} {share:5.0%} recomputed", flush=True)
-            if stock and mode == "default" and (target := TARGETS.get((name, length))):
-                missed |= right[mode] < target * sum(stock["right"]) or share > MOST_RECOMPUTED
-            if variant == "discovered" and policy in right:
-                missed |= right[policy] - right[mode] > MOST_LOST_BY_DISCOVERY * len(examples)
-    print("a target was MISSED" if missed else "no target was missed")
-    return int(missed)
+                # Discovery learns from one batch for the next.
+                batch = 10 if variant else 40
+                row = measure.score(
+                    engine, examples, int(policy) if policy.isdecimal() else policy, batch=batch
+                )
+            pairs, computed = Counter(zip(stock, row["right"], strict=True)), row["tokens_computed"].mean
+            lost, gained = pairs[True, False], pairs[False, True]
+            print(f"  {mode:20}{lost:3} lost {gained:3} gained {computed:6.1%} computed", flush=True)
+            is_prose = name in PROSE or name.startswith("look-alike")
+            most_computed = MOST_COMPUTED_OF_PROSE if is_prose and not variant else MOST_COMPUTED
+            if policy == "default" and (lost > MOST_LOST * sum(stock) or computed > most_computed):
+                missed.append(f"{name} ({mode})")
+            if mode == "default":
+                num_right, num_lost = num_right + sum(stock), num_lost + lost
+    print(f"In all, the default policy lost {num_lost} of {num_right} right answers.")
+    missed += ["all together"] * (num_lost > MOST_LOST_IN_ALL * num_right)
+    print(f"MISSED: {', '.join(missed)}" if missed else "No target was missed.")
+    return int(bool(missed))
 
 
 if __name__ == "__main__":

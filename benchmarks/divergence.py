@@ -5,6 +5,7 @@ python -m benchmarks.divergence MODEL FILE [--questions 100] [--seed 0] [--modes
 
 import argparse
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from vllm_patches.bench import data, measure, modes, scores
@@ -23,15 +24,16 @@ def main() -> int:
     parser.add_argument("--dtype", default="bfloat16")
     arguments = parser.parse_args()
     engine = Engine(arguments.model, dtype=arguments.dtype, kv_cache_memory_bytes=8 << 30)
-    prompts = [
-        engine.prompt(one) for one in data.load(arguments.file, 4, arguments.questions, arguments.seed)
+    examples = [
+        replace(one, answer_tokens=1)
+        for one in data.load(arguments.file, 4, arguments.questions, arguments.seed)
     ]
-    stock = measure.answer(engine, prompts, None, batch=4, tokens=1, timed=False).first_tokens
+    stock = measure.answer(engine, examples, None, batch=4, timed=False).first_tokens
     engine.forget()
     missed = False
     for name in arguments.modes:
         mode = int(name) if name.isdecimal() else modes.policy(name)
-        found = measure.answer(engine, prompts, mode, batch=4, tokens=1, timed=False)
+        found = measure.answer(engine, examples, mode, batch=4, timed=False)
         pairs = list(zip(stock, found.first_tokens, strict=True))
         kl = scores.estimate([scores.kl(*pair) for pair in pairs])
         same = sum(exact.argmax() == ours.argmax() for exact, ours in pairs) / len(pairs)

@@ -1,38 +1,29 @@
 """Time to first token and throughput, stock and patched side by side on one engine, against their targets.
 
-python -m benchmarks.speed [--model M] [--repeats 3] [latency] [long] [throughput]
+python -m benchmarks.speed [--model M] [--repeats 3] [--seed 100] [latency] [gaps] [throughput]
+
+The prompts are those of the generated sets, whose answers `benchmarks.answers` counts.
 """
 
 import argparse
 import ctypes
-import random
+import itertools
 import statistics
 import sys
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
-from vllm_patches.bench import modes
+from vllm_patches.bench import modes, sets
+from vllm_patches.bench.data import Example
 from vllm_patches.bench.engine import Engine
+from vllm_patches.bench.modes import DEFAULT, Mode
 from vllm_patches.bench.samples import MODEL, REVISION
-from vllm_patches.spans.prompt.builder import Prompt
 
-rng = random.Random(0)
 missed: list[str] = []
-DEFAULT = modes.policy("query_aware")
-
-
-def text(length: int) -> list[int]:
-    return [rng.randrange(1000, 30000) for _ in range(length)]
-
-
-def prompt_of(documents: Sequence[list[int]], intro: list[int]) -> Prompt:
-    """The documents in a new order, and a new question of 29 tokens."""
-    tokens, starts = list(intro), []
-    for document in rng.sample(documents, len(documents)):
-        starts.append(len(tokens))
-        tokens += document
-    return Prompt(tokens + text(29), {"span_starts": starts, "cross_span_starts": [len(tokens)]})
+# Each round times this many warm requests, beside one on stock and one from an empty cache.
+WARM_PER_ROUND = 3
 
 
 def show(label: str, seconds: float, against: float, target: float = 0) -> None:
@@ -44,61 +35,49 @@ def show(label: str, seconds: float, against: float, target: float = 0) -> None:
 
 
 def latency(
-    engine: Engine,
-    spans: int,
-    gaps: dict[int, float],
-    repeats: int,
-    cold_target: float,
-    default_targets: tuple[float, ...] = (),
+    engine: Engine, name: str, targets: dict[Mode, tuple[float, float]], repeats: int, seed: int
 ) -> None:
-    """`gaps` gives each gap its target. Every timed prompt has a new intro, so none is a prefix hit.
-
-    `default_targets` are those of the default policy, cold and warm.
-    """
-    documents, seconds = [text(500) for _ in range(spans)], defaultdict(list)
-    new_tokens = 23 + 32 * spans + 29
-    for _ in range(repeats):
-        engine.forget()
-        seconds["cold"].append(engine.run([prompt_of(documents, text(23))], 32)[1])
-        if default_targets:
-            engine.forget()
-            seconds["cold default"].append(engine.run([prompt_of(documents, text(23))], DEFAULT)[1])
+    """`targets` gives each mode its targets, cold and warm. Cold is timed only where it has one."""
+    examples, seconds = sets.generate(name, WARM_PER_ROUND * repeats, seed, 8, 500), defaultdict(list)
+    for start in range(0, len(examples), WARM_PER_ROUND):
+        some = examples[start : start + WARM_PER_ROUND]
+        prompt = engine.prompt(some[0])
         with engine.stock():
-            prompt = prompt_of(documents, text(23))
-            seconds["stock"].append(engine.run([prompt])[1])
-        for _ in range(3):
-            for gap in gaps:
-                (output,), took = engine.run([prompt_of(documents, text(23))], gap)
-                if output.num_cached_tokens != spans * (500 - gap):
-                    raise RuntimeError(f"{output.num_cached_tokens} tokens were reused at gap {gap}")
-                seconds[gap].append(took)
-            (output,), took = engine.run([prompt_of(documents, text(23))], DEFAULT)
-            if not 0.8 * 500 * spans < output.num_cached_tokens < 500 * spans:
-                raise RuntimeError(f"{output.num_cached_tokens} tokens were reused by the default policy")
-            seconds["default"].append(took)
+            engine.forget()
+            seconds[None, "cold"].append(engine.run([prompt])[1])
+        for mode in (mode for mode, (cold, _) in targets.items() if cold):
+            engine.forget()
+            seconds[mode, "cold"].append(engine.run([engine.prompt(some[0], "Read this.\n")], mode)[1])
+        store(engine, some)
+        for example, mode in itertools.product(some, targets):
+            warm = engine.prompt(example)
+            (output,), took = engine.run([warm], mode)
+            seconds[mode, "warm"].append(took)
             with engine.stock():
-                seconds["floor"].append(engine.floor(prompt, new_tokens))
+                seconds[mode, "floor"].append(
+                    engine.floor(prompt, len(warm.token_ids) - output.num_cached_tokens)
+                )
     median = {key: statistics.median(values) for key, values in seconds.items()}
-    print(f"{spans} spans of 500 tokens, {len(prompt.token_ids)} in all: median time to first token")
-    show("stock, full prefill", median["stock"], median["stock"])
-    if default_targets:
-        show("cold, the default policy", median["cold default"], median["stock"], default_targets[0])
-    show(
-        "warm, the default policy",
-        median["default"],
-        median["stock"],
-        default_targets[1] if default_targets else 0,
-    )
-    show("cold, gap 32", median["cold"], median["stock"], cold_target)
-    for gap, target in gaps.items():
-        show(f"warm, gap {gap}", median[gap], median["stock"], target)
-    show(f"floor: a stock prefix hit, {new_tokens} new tokens", median["floor"], median["stock"])
-    show("warm, gap 32, against the floor", median[32], median["floor"], 1 / 1.1)
+    stock = median[None, "cold"]
+    print(f"{name}, 8 documents of 500 tokens, {len(prompt.token_ids)} in all: median time to first token")
+    show("stock, full prefill", stock, stock)
+    for mode, (cold, warm_target) in targets.items():
+        if cold:
+            show(f"{modes.name(mode)}, cold", median[mode, "cold"], stock, cold)
+        show(f"{modes.name(mode)}, warm", median[mode, "warm"], stock, warm_target)
+        show("  a stock prefix hit that leaves as many tokens", median[mode, "floor"], stock)
+    if 32 in targets:
+        show("gap 32, warm, against that prefix hit", median[32, "warm"], median[32, "floor"], 1 / 1.1)
 
 
-def throughput(engine: Engine) -> None:
-    documents, intro = [text(300) for _ in range(30)], text(23)
-    prompts = [prompt_of(rng.sample(documents, 6), intro) for _ in range(64)]
+def store(engine: Engine, examples: Sequence[Example]) -> None:
+    """Their documents, behind other text than theirs, so that no timed prompt is a prefix hit."""
+    documents = tuple(dict.fromkeys(text for example in examples for text in example.documents))
+    engine.run([engine.prompt(replace(examples[0], documents=documents), "Keep this.\n")], 0)
+
+
+def throughput(engine: Engine, seed: int) -> None:
+    prompts = [engine.prompt(example) for example in sets.generate("look-alike", 64, seed, 6, 300)]
     seconds = {}
     for gap in (32, DEFAULT, None):
         with engine.mode(gap):
@@ -107,18 +86,19 @@ def throughput(engine: Engine) -> None:
             for start in range(0, len(prompts), 8):
                 engine.run(prompts[start : start + 8], gap, max_tokens=8, ignore_eos=True)
             seconds[modes.name(gap)] = time.perf_counter() - started
-    print("64 requests, 8 at a time, each with 6 of 30 documents of 300 tokens and 8 tokens out, from cold")
+    print("64 requests, 8 at a time, each with 6 of 10 documents of 300 tokens and 8 tokens out, from cold")
     show("stock, with prefix caching", seconds["stock"], seconds["stock"])
     show("the default policy", seconds[modes.name(DEFAULT)], seconds["stock"])
     show("gap 32", seconds["gap 32"], seconds["stock"], 3)
 
 
 def main() -> int:
-    parts = ["latency", "long", "throughput"]
+    parts = ["latency", "gaps", "throughput"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {parts} (default: all)")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--seed", type=int, default=100)
     arguments = parser.parse_args()
     if not set(arguments.parts) <= set(parts):
         parser.error(f"the parts are {', '.join(parts)}")
@@ -133,16 +113,15 @@ def main() -> int:
     engine.llm.collective_rpc(
         lambda worker: [cache.zero_() is None for cache in worker.model_runner.kv_caches]
     )
-    engine.run([prompt_of([text(500) for _ in range(8)], text(23))], 32)
-    chosen = arguments.parts or parts
+    store(engine, sets.generate("look-alike", 1, arguments.seed, 8, 500))
+    chosen, options = arguments.parts or parts, (arguments.repeats, arguments.seed)
     if "latency" in chosen:
-        latency(
-            engine, 8, {32: 8.5, 16: 0, 0: 25}, arguments.repeats, cold_target=1.1, default_targets=(1.0, 7)
-        )
-    if "long" in chosen:
-        latency(engine, 15, {32: 10}, min(arguments.repeats, 2), cold_target=0)
+        latency(engine, "look-alike", {DEFAULT: (1.0, 7)}, *options)
+        latency(engine, "question-first", {DEFAULT: (0, 5)}, *options)
+    if "gaps" in chosen:
+        latency(engine, "look-alike", {32: (1.1, 8.5), 16: (0, 0), 0: (0, 25)}, *options)
     if "throughput" in chosen:
-        throughput(engine)
+        throughput(engine, arguments.seed)
     return 1 if missed else 0
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from vllm_patches_cpu import batch_kernels, experts, interpreter, offloading, table_kernels
+from vllm_patches_cpu import batch_kernels, experts, grammar, interpreter, offloading, table_kernels
 from vllm_patches_cpu.changes import replace, wrap
 from vllm_patches_cpu.stand_in import where_it_fits
 
@@ -92,6 +92,7 @@ def install() -> None:
     wrap("vllm.v1.worker.gpu.sample.gumbel:gumbel_sample", gumbel_sample)
     wrap("vllm.v1.worker.gpu.sample.logprob:compute_token_logprobs", token_logprobs)
     replace("vllm.v1.worker.gpu.sample.logprob:_ranks_kernel", lambda kernel: Ranks())
+    replace(f"{_RUNNER}.structured_outputs:_apply_grammar_bitmask_kernel", grammar.where_it_fits)
     for function, module in STAND_INS.items():
         name = f"_{function.__name__}_kernel"
         if hasattr(import_module(f"{_RUNNER}.{module}"), name):

@@ -13,10 +13,6 @@ def corpus(examples):
     return {document for example in examples for document in example.documents}
 
 
-def code_in(text):
-    return re.findall(r"(?:is|lautet) ([3-9]\d{3})\.", text)
-
-
 def with_the_answer(example):
     (document,) = (one for one in example.documents if example.answers[0] in one)
     return document
@@ -25,27 +21,42 @@ def with_the_answer(example):
 @pytest.mark.parametrize("name", sets.NAMES)
 def test_a_seed_fixes_a_set_and_another_changes_it(name):
     examples = sets.generate(name, 40, seed=1)
-    assert examples[:10] == sets.generate(name, 10, seed=1)
-    other = sets.generate(name, 40, seed=2)
-    assert not corpus(examples) & corpus(other)
-    assert {one.question for one in examples} != {one.question for one in other}
-    assert len(corpus(examples)) == 10
-    assert {one.documents.index(with_the_answer(one)) for one in examples} == set(range(6))
+    assert examples[:10] == sets.generate(name, 10, seed=1) != sets.generate(name, 10, seed=2)
+    assert len(corpus(examples)) <= 10
 
 
-@pytest.mark.parametrize("name", sets.NAMES)
-@pytest.mark.parametrize(("documents", "length"), [(2, 1), (7, 150), (8, 500), (24, 1800)])
-def test_every_other_code_in_a_prompt_is_a_wrong_answer_and_no_sentence_repeats(name, documents, length):
-    for example in sets.generate(name, 5, documents=documents, length=length):
+@pytest.mark.parametrize("name", [name for name in sets.NAMES if name != "every-document"])
+def test_one_document_has_the_answer_and_others_the_wrong_ones(name):
+    examples = sets.generate(name, 40)
+    for example in examples:
+        assert all(wrong in " ".join(example.documents) for wrong in example.wrong_answers)
+        assert example.wrong_answers and example.answers[0] not in example.wrong_answers
+    assert {one.documents.index(with_the_answer(one)) for one in examples} == set(
+        range(len(examples[0].documents))
+    )
+
+
+@pytest.mark.parametrize(("documents", "length"), [(2, 1), (7, 150), (8, 500), (24, 1400)])
+def test_documents_have_the_length_asked_for_and_no_sentence_twice(documents, length):
+    for example in sets.generate("look-alike", 5, documents=documents, length=length):
         assert len(set(example.documents)) == documents
-        assert sorted(code_in(" ".join(example.documents))) == sorted(example.answers + example.wrong_answers)
         for document in example.documents:
             sentences = re.split(r"(?<=\.)\s", document)
             assert len(sentences) == len(set(sentences))
-            assert (
-                length == 1
-                or 0.75 * length < len(document) / (3.3 if "german" in name else 4.6) < 1.25 * length
-            )
+            assert length == 1 or 0.75 * length < len(document) / 4.6 < 1.25 * length
+
+
+def test_a_question_about_every_document_wants_each_offices_own_code():
+    for example in sets.generate("every-document", 5):
+        facts = re.findall(r"the (\w+) office is (\d+)", " ".join(example.documents))
+        assert example.answers == (", ".join(f"{city}: {code}" for city, code in facts),)
+        assert re.fullmatch(example.grammar, example.answers[0])
+
+
+def test_questions_of_one_draw_differ_and_have_the_same_documents():
+    examples = sets.generate("look-alike", 10, per_draw=5)
+    assert len({one.documents for one in examples}) == 2
+    assert len({one.question for one in examples[:5]}) == 5
 
 
 @pytest.mark.parametrize(("name", "mentions"), [("look-alike", 2), ("named-at-top", 1)])
@@ -62,7 +73,7 @@ def test_two_documents_lead_from_a_person_to_a_city_to_a_code():
         (city,) = re.findall(rf"{person}'s office is in (\w+)", " ".join(example.documents))
         assert f"{city} is {example.answers[0]}" in with_the_answer(example)
         assert person not in with_the_answer(example)
-        assert city not in example.question + example.answer_start
+        assert city not in example.question + example.grammar
 
 
 def test_the_first_of_two_turns_is_answered_rightly_from_another_document():
@@ -73,18 +84,13 @@ def test_the_first_of_two_turns_is_answered_rightly_from_another_document():
         assert re.search(r"the \w+ office", turn.question)[0] in turn.answer
 
 
-def test_answers_that_are_not_begun_get_room_for_a_sentence():
-    (begun,), (free,) = (sets.generate("look-alike", 1, begin_answers=begin) for begin in (True, False))
-    assert begun.documents == free.documents
-    assert (free.answer_start, free.answer_tokens) == ("", 24)
-
-
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [
         (["--set", "two-documents", "--documents", "1"], "takes 2 to 24 documents"),
         (["--set", "look-alike", "--documents", "25"], "takes 1 to 24 documents"),
         (["--set", "look-alike", "--length", "99999"], "has text for documents of up to"),
+        (["--set", "csv-rows", "--length", "500"], "has text for documents of up to"),
         (["--length", "500"], "needs --set"),
     ],
 )

@@ -7,6 +7,7 @@ token has not seen the one before it, so splicing changes the answer a little, a
 import contextlib
 import functools
 import json
+import re
 import threading
 import time
 import zlib
@@ -49,6 +50,7 @@ class MockVllm:
     seconds_per_token: float = 0.0
     chaotic_model: bool = False
     discovery: bool = False
+    can_read: bool = True
     # What is wrong with it.
     fallback: str = ""
     faulty_rank: int | None = None
@@ -133,6 +135,8 @@ class MockVllm:
     def _chat(self, body, rank):
         if not self.chat_template:
             raise Refusal(400, "you must provide a chat template")
+        if "structured_outputs" in body:
+            return {"choices": [{"message": {"content": self._read(body)}}]}
         # A long system prompt, which is a prefix hit from a salt's second chat on.
         prompt, spans, template = [1] * (self.max_model_len // 4), [], (rank, body["cache_salt"], "template")
         prefix_hit = len(prompt) * (template in self._stored)
@@ -146,6 +150,16 @@ class MockVllm:
         if "input" in body:
             return {"usage": {"input_tokens_details": details}}
         return {"usage": {"prompt_tokens_details": details if self.usage_details else None}}
+
+    def _read(self, body):
+        """Finds the sentence that the grammar asks for."""
+        parts = [part for message in body["messages"] for part in message["content"]]
+        text = " ".join(part["text"] for part in parts)
+        if len(_tokenize(text)) >= self.max_model_len:
+            raise Refusal(400, f"This model's maximum context length is {self.max_model_len} tokens.")
+        is_mixed_up = self.fault == "loses a question before the spans" and parts[-1].get("cache_span")
+        found = re.search(body["structured_outputs"]["regex"], text)
+        return found[0] if self.can_read and not is_mixed_up else found[0].replace(found[1], "1111")
 
     def _generate(self, body, prompt, spans, rank):
         """The first token's log-probabilities, and how many span tokens were reused."""

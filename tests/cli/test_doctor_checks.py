@@ -4,12 +4,13 @@ import pytest
 
 from tests.cli.mock_server import MockVllm, listen
 from vllm_patches.cli import main
-from vllm_patches.cli.doctor import metrics
+from vllm_patches.cli.doctor import answers, metrics
 from vllm_patches.cli.doctor.distance import distance
 from vllm_patches.spans.fallbacks import FallbackReason
 
 ALL_WELL = {
     **dict.fromkeys(["reuse", "gap policy", "chat", "warm = cold", "full gap = exact", "spliced KV"], "pass"),
+    "answers": "pass",
     "first token": "note",
 }
 NO_COUNTS = {"metrics": "hidden", "chat_template": False}
@@ -36,14 +37,15 @@ def examine(doctor, monkeypatch):
         ({"metrics": "off"}, {"gap policy": "skip"}, "by the usage in /v1/responses"),
         ({"metrics": "hidden"}, {"gap policy": "skip"}, "by the usage in /v1/responses"),
         ({"metrics": "another replica's"}, {"gap policy": "skip"}, "by the usage in /v1/responses"),
-        ({"chat_template": False}, {"chat": "skip"}, "by /metrics"),
-        ({"chat_template": False, "tokenizer": False}, {"chat": "skip"}, "by /metrics"),
+        ({"chat_template": False}, {"chat": "skip", "answers": "skip"}, "by /metrics"),
+        ({"chat_template": False, "tokenizer": False}, {"chat": "skip", "answers": "skip"}, "by /metrics"),
         ({"rounding": 0.2}, {}, "by /metrics"),
         ({"max_logprobs": 5}, {}, "by /metrics"),
         ({"gap_length": 0}, {}, "by /metrics"),
         ({"gap_length": 4096}, {"gap policy": "note"}, "by /metrics"),
-        ({"max_model_len": 48}, {"gap policy": "note"}, "12 of 12"),
+        ({"max_model_len": 48}, {"gap policy": "note", "answers": "skip"}, "12 of 12"),
         ({"chaotic_model": True}, {"spliced KV": "skip"}, "by /metrics"),
+        ({"can_read": False}, {"answers": "skip"}, "by /metrics"),
     ],
     ids=str,
 )
@@ -51,6 +53,12 @@ def test_a_good_server_passes(examine, options, differences, evidence):
     outcome = examine(**options)
     assert (outcome.status, outcome.states) == (0, ALL_WELL | differences)
     assert evidence in outcome.check("reuse")["detail"]
+
+
+def test_answers_that_are_lost_in_some_shapes_fail_and_the_shapes_are_named(examine):
+    failure = examine(fault="loses a question before the spans").only_failure()
+    assert failure["name"] == "answers"
+    assert "question last 6 and 6; question first 0 and 6; tool result 0 and 6" in failure["detail"]
 
 
 def test_discovery_does_not_splice_the_exact_reference(examine):
@@ -131,17 +139,18 @@ def test_every_data_parallel_rank_is_checked(examine):
     assert examine(ranks=3, faulty_rank=2, fallback="engine_unpatched").only_failure()["rank"] == 2
 
 
-def test_it_only_generates_single_tokens_under_salts_that_it_never_uses_again(doctor):
+def test_it_generates_few_tokens_under_salts_that_it_never_uses_again(doctor):
     server, salts = MockVllm(), []
     with listen(server) as url:
         for _ in range(2):
             server.received.clear()
             doctor(url)
             posts = [(path, body) for path, _, body in server.received if body]
-            assert len(posts) <= 25
+            assert len(posts) <= 25 + 2 * len(answers.SHAPES) * answers.QUESTIONS
             assert {(path, body["max_tokens"]) for path, body in posts} == {
                 ("/v1/completions", 1),
                 ("/v1/chat/completions", 1),
+                ("/v1/chat/completions", 24),
             }
             salts.append({body["cache_salt"] for _, body in posts})
     assert salts[0].isdisjoint(salts[1])

@@ -5,11 +5,13 @@ import gc
 import itertools
 import os
 import random
+import re
 from dataclasses import dataclass
 from unittest import mock
 
 import vllm_patches
 from tests import gpu
+from vllm_patches.spans.planning import question, repair
 
 ENVIRONMENT = {
     "VLLM_PATCHES_CPU_PLATFORM": "1",
@@ -17,6 +19,10 @@ ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
 FIXED_GAPS = {"VLLM_V1_SPANS_GAP_LENGTH": "32"}
+# Random weights attend to everything, which the default policy rightly answers by computing exactly. So a
+# tiny model's engine has that policy with less effort, and repairs about as much as a real model's does.
+EFFORT = 0.15
+LESS_EFFORT = {"gap_policy_config": {"effort": EFFORT}}
 DEFAULTS = {
     "dtype": "float32",
     "enforce_eager": True,
@@ -65,6 +71,17 @@ def _keeping_deepseeks_model_type():
     return mock.patch.object(DeepseekV3Config, "model_type", DeepseekV3Config.model_type)
 
 
+def needs_less_effort(model, settings):
+    """For a tiny model, unless the names of these variables, options or flags choose a policy."""
+    is_chosen = any(re.search("gap.(policy|length)", name, re.IGNORECASE) for name in settings)
+    return os.path.isdir(model) and not is_chosen
+
+
+def planned_probe(tokens, spans, effort=EFFORT, turns=None):
+    """For spans that are all long and distinct."""
+    return repair.plan_probe(spans, question.find(tokens, spans, [], turns or question.Turns()), effort)
+
+
 @contextlib.contextmanager
 def engine(model, env=None, **options):
     options = DEFAULTS | (gpu.engine_options(options) if gpu.enabled else options)
@@ -72,6 +89,10 @@ def engine(model, env=None, **options):
         from vllm import LLM
 
         has_tokenizer = not os.path.isdir(model) or os.path.exists(f"{model}/tokenizer.json")
+        if os.environ.get("VLLM_PATCHES_SPAN_CACHE") == "1" and needs_less_effort(
+            model, [*os.environ, *options]
+        ):
+            options |= LESS_EFFORT
         # vLLM would inspect each architecture in a new Python.
         with mock.patch(
             "vllm.model_executor.models.registry._run_in_subprocess", lambda function: function()

@@ -7,6 +7,7 @@ positions that it has in the prompt, and an attention mask says who sees whom.
 import torch
 import transformers
 
+from tests.spans.helpers import EFFORT, planned_probe
 from vllm_patches.spans.planning import repair
 
 
@@ -25,12 +26,15 @@ class Reference:
         """[len(generated), vocabulary]. `spans` are (start, end); `gap` is a length or a set."""
         return self._run(prompt, spans, gap, generated)[0].logits[0].log_softmax(-1)
 
-    def attention_received(self, prompt, spans, num_question_tokens):
-        """The last layer's attention from the prompt's end to each position, with spans spliced whole."""
+    def attention_received(self, prompt, spans, probe):
+        """The most attention that the question pays each position, in the later half of the layers."""
+        start = probe.question_start
+        echoed = [*prompt[:start], *probe.echo, *prompt[start + len(probe.echo) :]]
         self.model.set_attn_implementation("eager")
-        output, positions = self._run(prompt, spans, 0, [0], output_attentions=True)
+        output, positions = self._run(echoed, spans, range(start, len(prompt)), [0], output_attentions=True)
         self.model.set_attn_implementation("sdpa")
-        weights = output.attentions[-1][0, :, -num_question_tokens:].sum((0, 1))
+        later = torch.cat(output.attentions[len(output.attentions) // 2 :])
+        weights = later[:, :, start - len(prompt) :].amax((0, 1, 2))
         return torch.zeros(len(prompt)).index_add(0, positions.clamp(min=0), weights)
 
     @torch.no_grad()
@@ -41,7 +45,8 @@ class Reference:
         for number, (start, end) in enumerate(spans, 1):
             redone = range(start, start + gap) if isinstance(gap, int) else gap
             kept = {p for p in range(max(start, 1), min(end, len(prompt) - 1)) if p not in redone}
-            if len(kept) < 16 or len(kept) <= len(self.anchor) % 16:
+            size = len(kept) if isinstance(gap, int) else end - start
+            if size < 16 or size <= len(self.anchor) % 16:
                 continue  # too short to pay
             spliced |= kept
             for own, token in enumerate([*self.anchor, *prompt[start:end]]):
@@ -77,12 +82,16 @@ class Reference:
     def _rotary_positions(self, tokens, spans, position, sequence):
         return position[None]
 
-    def repaired_by_default(self, prompt, spans):
-        """The positions that the default policy recomputes, where it scores the last layer alone."""
-        probe = repair.plan_probe(spans, len(prompt), 1.0)
-        assert probe, "the default policy would not probe this prompt"
-        scores = self.attention_received(prompt, spans, len(prompt) - probe.question_start)
-        return {position for run in repair.choose_gaps(probe, scores.tolist()) for position in range(*run)}
+    def repaired_by_default(self, prompt, spans, effort=EFFORT, turns=None, **changes):
+        """The positions in spans that the default policy recomputes."""
+        in_spans = {position for span in spans for position in range(*span)}
+        if not (probe := planned_probe(prompt, spans, effort, turns)):
+            return {position for head in repair.heads(spans) for position in range(*head)}
+        scores = self.attention_received(prompt, spans, probe).tolist()
+        gaps = repair.choose_gaps(probe._replace(**changes), scores)
+        assert gaps, "the default policy would compute this prompt exactly"
+        displaced = (probe.question_start, len(prompt))
+        return {position for run in (*gaps, displaced) for position in range(*run)} & in_spans
 
     def error(self, output, spans, gap=None):
         """The largest difference in any top log-probability of a vLLM output, at any step."""

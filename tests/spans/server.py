@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx
 
 from tests import gpu
+from tests.spans.helpers import EFFORT, needs_less_effort
 
 # 95 blocks of 16 tokens: a few requests fill it.
 SMALL_POOL = ["--block-size=16", "--num-gpu-blocks-override=96", "--max-model-len=768", "--max-num-seqs=32"]
@@ -56,6 +57,8 @@ def serve(model, log, *arguments, **variables):
         env["VLLM_PATCHES_SPAN_CACHE"] = "1"
     env |= gpu.ENVIRONMENT if gpu.enabled else {"VLLM_PATCHES_CPU_PLATFORM": "1"}
     env |= {"VLLM_SERVER_DEV_MODE": "1", **variables}
+    if env.get("VLLM_PATCHES_SPAN_CACHE") == "1" and needs_less_effort(model, [*env, *arguments]):
+        command.append(f'--gap-policy-config={{"effort": {EFFORT}}}')
     with log.open("w") as file:
         process = subprocess.Popen(command, env=env, stdout=file, stderr=file, start_new_session=True)
     try:

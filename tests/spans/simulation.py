@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import itertools
 from collections import Counter, deque
 
 import numpy as np
@@ -24,7 +25,7 @@ from vllm_patches.spans.hooks import selection
 from vllm_patches.spans.hooks.engine.adapters import block_sizes_of
 from vllm_patches.spans.hooks.engine.start import attach as attach_span_cache
 from vllm_patches.spans.kv.moves import moves
-from vllm_patches.spans.planning import repair
+from vllm_patches.spans.planning import likeness, question, repair
 from vllm_patches.spans.planning.policies import QueryAware
 
 BLOCK = 16
@@ -131,24 +132,26 @@ class Simulation:
     def expect(self, request, spans, gap):
         """What each of the request's slots must hold, from its spans alone. Without a gap it is probed."""
         length = request.num_prompt_tokens
-        long = [(start, end) for start, end in spans if end - start >= SHORTEST]
-        if gap is None and (planned := repair.plan_probe(long, length, 1.0)):
-            spans = long
-            probed = self._signatures(request, spans, set())
-            gaps = repair.choose_gaps(planned, _scores(probed, planned.question_start, length))
+        tokens = list(request.prompt_token_ids)
+        spans, probe = _by_default(tokens, spans) if gap is None else (spans, None)
+        if probe:
+            start, displaced = probe.question_start, (probe.question_start, length)
+            echoed = [*tokens[:start], *probe.echo, *tokens[start + len(probe.echo) :]]
+            probed = self._signatures(request, echoed, spans, set(range(*displaced)))
+            gaps = [*(repair.choose_gaps(probe, _scores(probed, start, length)) or spans), displaced]
         else:
-            gaps = [(start, min(start + (32 if gap is None else gap), end)) for start, end in spans]
+            gaps = [(start, min(start + (repair.HEAD if gap is None else gap), end)) for start, end in spans]
             spans = [
                 (s, e)
                 for (s, e), (_, g) in zip(spans, gaps, strict=True)
                 if min(e, length - 1) - max(g, 1) >= SHORTEST
             ]
         redone = {position for start, end in gaps for position in range(start, end)}
-        self.expected[request.request_id] = self._signatures(request, spans, redone)
+        self.expected[request.request_id] = self._signatures(request, tokens, spans, redone)
         self.salts[request.request_id] = request.cache_salt
 
-    def _signatures(self, request, spans, redone):
-        tokens, salt, spliced = list(request.prompt_token_ids), request.cache_salt, {}
+    def _signatures(self, request, tokens, spans, redone):
+        salt, spliced = request.cache_salt, {}
         for start, end in spans:
             source = []
             for token in ANCHOR + tokens[start:end]:
@@ -189,7 +192,7 @@ class Simulation:
         result.prompt_logprobs_dict = {}
         for name, step in getattr(output, "span_steps", {}).items():
             if step.question:
-                start, end, _ = step.question
+                start, end, *_ = step.question
                 found = {p: self.slots[_slot(step.block_ids[0], p)][2] for p in range(start, end)}
                 scores = messages.ProbeScores(
                     torch.from_numpy(self._by_slot(name, _scores(found, start, end)))
@@ -257,13 +260,25 @@ class Simulation:
         return row["tokens"][-1:]
 
 
+def _by_default(tokens, spans):
+    """The spans that the default policy splices, and its probe."""
+    long = [(start, end) for start, end in spans if end - start >= SHORTEST]
+    distinct = list(itertools.compress(long, likeness.are_distinct(tokens, long)))
+    if not distinct:
+        return [], None
+    return distinct, repair.plan_probe(distinct, question.find(tokens, long, [], question.Turns()), 1.0)
+
+
 def _scores(signatures, start, end):
-    """Made-up attention from the tokens [start, end). It changes if any KV that they have read does."""
+    """Made-up attention from the tokens [start, end). It changes if any KV that they have read does.
+
+    Some tokens attend to one earlier place, about as sharply as in a real model.
+    """
     scores = np.zeros(end)
     for position in range(start, end):
-        scores[: position + 1] += np.random.default_rng(signatures[position] % 2**32).integers(
-            0, 99, position + 1
-        )
+        is_sharp, place, weight = np.random.default_rng(signatures[position] % 2**32).random(3)
+        place = int(place * position)
+        scores[place] = max(scores[place], 0.4 * weight * (is_sharp < min(0.5, position / 1000)))
     return scores
 
 

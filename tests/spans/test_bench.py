@@ -12,6 +12,7 @@ from examples import demo
 from tests.spans.helpers import environment, passes
 from vllm_patches import cli
 from vllm_patches.bench import measure, prompts, sets
+from vllm_patches.bench.data import Layout
 from vllm_patches.bench.engine import Engine
 from vllm_patches.bench.samples import MODEL, REVISION
 from vllm_patches.spans.planning.policies import GapPolicy
@@ -76,7 +77,7 @@ def test_the_demo_uses_the_engines_own_policy(tiny, monkeypatch, capsys):
     assert 0 < int(reused) < int(length) - 4 * 100
 
 
-def test_a_prompt_has_the_system_message_the_history_and_the_answers_start():
+def test_a_prompt_has_the_system_message_and_the_history():
     from transformers import AutoTokenizer
 
     (example,) = sets.generate("two-turns", 1, documents=2)
@@ -90,13 +91,13 @@ def test_a_prompt_has_the_system_message_the_history_and_the_answers_start():
         f"<|im_start|>system\n{example.system}<|im_end|>\n"
         f"<|im_start|>user\n{one}\n\n{other}\n\n{turn.question}<|im_end|>\n"
         f"<|im_start|>assistant\n{turn.answer}<|im_end|>\n"
-        f"<|im_start|>user\n{example.question}<|im_end|>\n<|im_start|>assistant\n{example.answer_start}"
+        f"<|im_start|>user\n{example.question}<|im_end|>\n<|im_start|>assistant\n"
     )
     refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no system') }}{% endif %}"
     tokenizer.chat_template = refusal + tokenizer.chat_template
     assert f"<|im_start|>user\n{example.system}\n\n{one}" in text()
     tokenizer.chat_template = None
-    assert text().endswith(f"Answer: {turn.answer}\n{example.question}\nAnswer: {example.answer_start}")
+    assert text().endswith(f"Answer: {turn.answer}\n{example.question}\nAnswer:")
 
 
 @pytest.fixture(scope="class")
@@ -107,7 +108,8 @@ def engine(tiny):
 
 
 class TestFromPython:
-    examples = sets.generate("look-alike", 3, documents=3, length=60)
+    with_grammars = sets.generate("look-alike", 3, documents=3, length=100)
+    examples = tuple(dataclasses.replace(one, grammar="", answer_tokens=6) for one in with_grammars)
 
     def test_the_share_recomputed_is_the_policys_whatever_is_cached(self, engine):
         expected = 3 * 3 * 10 / sum(document_tokens(engine.prompt(one)) for one in self.examples)
@@ -130,9 +132,25 @@ class TestFromPython:
         assert decoded < sum(map(len, seen)) <= outside_documents + decoded
         assert row["first_token_kl"].mean > 1e-2
 
+    def test_the_tokens_computed_are_those_that_pass_through_the_model(self, engine):
+        examples = [
+            dataclasses.replace(one, answer_tokens=1, layout=Layout.QUESTION_FIRST)
+            for one in self.examples[:1]
+        ]
+        engine.forget()
+        engine.run([engine.prompt(dataclasses.replace(examples[0], system="Store these."))], 0)
+        with passes(engine.llm) as seen:
+            row = measure.score(engine, examples, 'query_aware={"effort": 0.1}')
+        length = len(engine.prompt(examples[0]).token_ids)
+        assert round(row["tokens_computed"].mean * length) == sum(map(len, seen)) < length
+
+    def test_a_grammar_fixes_the_answers_wording(self, engine):
+        examples = [dataclasses.replace(one, answer_tokens=60) for one in self.with_grammars]
+        answers = measure.score(engine, examples, 4)["answers"]
+        assert all(re.fullmatch(one.grammar, text) for one, text in zip(examples, answers, strict=True))
+
     def test_timed_and_untimed_runs_find_the_same_answers_and_distributions(self, engine):
-        built = [engine.prompt(one) for one in self.examples]
-        timed, untimed = (measure.answer(engine, built, 4, 2, tokens=3, timed=on) for on in (True, False))
+        timed, untimed = (measure.answer(engine, self.examples, 4, 2, timed=on) for on in (True, False))
         assert timed.texts == untimed.texts
         np.testing.assert_allclose(timed.first_tokens, untimed.first_tokens, atol=1e-3)
         np.testing.assert_allclose(np.exp(untimed.first_tokens).sum(1), 1, atol=1e-3)

@@ -6,6 +6,7 @@ import pytest
 
 from tests.spans.helpers import (
     Case,
+    Doc,
     counter,
     difference,
     doc,
@@ -32,8 +33,10 @@ def chosen_by(reference, case):
     return reference.repaired_by_default(case.tokens, case.spans)
 
 
-def check(llm, reference, log, case=CASE, **options):
+def check(llm, reference, log, case=CASE, spans=None, **options):
+    """`spans` are those that will be spliced, if not all."""
     output = case.run(llm, **options)
+    case = Case(case.tokens, spans or case.spans)
     assert repaired(log, case) == chosen_by(reference, case) != set()
     assert reference.error(output, case.spans, repaired(log, case)) < 1e-3
     return output
@@ -65,10 +68,11 @@ class TestOneEngine:
             warm = CASE.run(llm)
         assert difference(cold, warm) < 1e-4
         count = len(repaired(log, CASE))
-        assert [len(tokens) for tokens in seen] == [23 + 2 + 21, count + 2 + 21, 1, 1]
+        assert [len(tokens) for tokens in seen] == [23 + 2 + 23 + 21, count + 2 + 21, 1, 1]
+        assert [token for _, token in seen[0][-44:]] == [*CASE.tokens[:23], *CASE.tokens[-21:]], "the echo"
         assert (cold.num_cached_tokens, warm.num_cached_tokens) == (0, 267 - count)
         after = [counter(llm, name) for name in ("recomputed_tokens", "probed_tokens")]
-        assert after == [before[0] + count, before[1] + 23]
+        assert after == [before[0] + count, before[1] + 2 + 23 + 21]
 
     def test_another_question_gets_its_own_repair_and_nobody_gets_the_probes_kv(self, llm, reference, log):
         CASE.run(llm, 0)
@@ -89,7 +93,7 @@ class TestOneEngine:
     def test_several_choices_share_one_probe(self, llm, reference):
         before = counter(llm, "probed_tokens")
         output = CASE.run(llm, n=3, temperature=1.0, seed=1)
-        assert counter(llm, "probed_tokens") - before == 23
+        assert counter(llm, "probed_tokens") - before == 2 + 23 + 21
         while output.outputs:
             assert reference.error(output, CASE.spans, chosen_by(reference, CASE)) < 1e-3
             output.outputs.pop(0)
@@ -98,9 +102,27 @@ class TestOneEngine:
         answer = CASE.run(llm, max_tokens=30).outputs[0].token_ids
         check(llm, reference, log, Case([*CASE.tokens, *answer, *text(7, 25)], CASE.spans))
 
-    @pytest.mark.parametrize("case", [Case.of(text(0, 9), A, B), Case.of(text(0, 9), A, text(1, 9))])
-    def test_with_no_question_or_one_span_it_uses_gaps(self, llm, reference, case):
-        assert reference.error(case.run(llm), case.spans, 32) < 1e-3
+    @pytest.mark.parametrize(
+        "case",
+        [Case.of(text(0, 9), A, B), Case.of(text(0, 9), A, text(1, 9)), Case.of(A, C, B)],
+        ids=["question first", "one span", "nothing but spans"],
+    )
+    def test_every_shape_is_probed(self, llm, reference, log, case):
+        check(llm, reference, log, case)
+
+    def test_questions_about_a_lone_document_are_prefix_hits(self, llm, reference):
+        first, second = (Case.of(text(0, 1), A, text(seed, 20)) for seed in (1, 2))
+        assert reference.error(first.run(llm), first.spans, 8) < 1e-3
+        with passes(llm) as seen:
+            second.run(llm, max_tokens=1)
+        assert [len(tokens) for tokens in seen] == [101 % 16 + 20]
+
+    def test_spans_that_are_alike_are_computed_in_place(self, llm, reference, log):
+        twin = Doc([*A[:50], *text(5, 10), *A[55:]])
+        assert reference.error(Case.of(text(0, 9), A, twin, text(1, 9)).run(llm), [], 0) < 1e-3
+        assert counter(llm, "fallbacks", reason="spans_too_alike") == 1
+        mixed = Case.of(text(0, 1), A, twin, B, C, text(1, 9))
+        check(llm, reference, log, mixed, spans=mixed.spans[2:])
 
     def test_where_a_probe_would_cost_more_than_it_saves_the_request_is_exact(self, llm, reference):
         assert reference.error(Case.of(A, B, text(1, 150)).run(llm), [], 0) < 1e-3
@@ -118,6 +140,13 @@ class TestOneEngine:
         assert reference.error(CASE.run(llm), [], 0) < 1e-3
         assert counter(llm, "failed_probes") == 1
         assert any(line.startswith("WARNING") and "probe" in line for line in log)
+
+
+def test_a_model_that_attends_to_everything_is_computed_exactly_at_the_defaults(tiny, reference):
+    with engine(tiny("llama"), gap_policy_name="query_aware") as llm:
+        for count in (1, 2):
+            assert reference.error(CASE.run(llm), [], 0) < 1e-3
+            assert counter(llm, "fallbacks", reason="attention_too_spread") == count
 
 
 def test_a_question_that_is_split_across_steps_under_preemption(tiny, reference):

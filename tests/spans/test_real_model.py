@@ -3,8 +3,10 @@
 import pytest
 
 from tests.spans.helpers import CHAT_ANCHOR, Case, counter, difference, engine
+from vllm_patches.bench import prompts, sets
 from vllm_patches.bench.samples import DOCUMENTS, MODEL, REVISION
 from vllm_patches.spans import Span, build_prompt
+from vllm_patches.spans.planning import question
 from vllm_patches.spans.planning.anchor import PARAGRAPH
 from vllm_patches.spans.prompt import markers
 
@@ -35,6 +37,21 @@ class TestSmolLM:
         output = case.run(llm, gap, max_tokens=130)
         reference = Reference(MODEL, tokenizer.encode(CHAT_ANCHOR) + tokenizer.encode(PARAGRAPH), REVISION)
         assert reference.error(output, case.spans, gap) < 1e-3
+
+    @pytest.mark.parametrize("name", ["look-alike", "tool-result"])
+    def test_at_the_defaults_it_repairs_what_the_reference_attends_to_and_equals_it(self, llm, name):
+        from tests.spans.reference import Reference
+
+        tokenizer = llm.get_tokenizer()
+        prompt = prompts.build(tokenizer, *sets.generate(name, 1, documents=3, length=250))
+        spans = markers.read(prompt.extra_args, len(prompt.token_ids)).spans
+        case = Case(prompt.token_ids, [(span.start, span.end) for span in spans])
+        before = counter(llm, "recomputed_tokens")
+        output = case.run(llm)
+        reference = Reference(MODEL, tokenizer.encode(CHAT_ANCHOR) + tokenizer.encode(PARAGRAPH), REVISION)
+        chosen = reference.repaired_by_default(case.tokens, case.spans, 1.0, question.turns_of(tokenizer))
+        assert counter(llm, "recomputed_tokens") - before == len(chosen) < 0.4 * len(case.tokens)
+        assert reference.error(output, case.spans, chosen) < 1e-3
 
     def test_llm_chat_shares_sources_with_build_prompt(self, llm):
         from vllm import SamplingParams

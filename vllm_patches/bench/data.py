@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,12 +29,23 @@ class Turn(NamedTuple):
     answer: str
 
 
+class Layout(Enum):
+    """Where the documents stand."""
+
+    QUESTION_LAST = auto()
+    QUESTION_FIRST = auto()
+    # The question, the assistant's call of a tool, and the documents as its result.
+    TOOL_RESULT = auto()
+    FIRST_IN_SYSTEM = auto()
+    ALL_IN_SYSTEM = auto()
+
+
 @dataclass(frozen=True)
 class Example:
     """An answer is right if it contains one of `answers` and none of `wrong_answers`.
 
-    `history` is the conversation before `question`; the documents are in its first turn. `answer_start` is
-    put in the model's mouth, and it may add `answer_tokens` more.
+    `history` is the conversation before `question`; the documents are in its first turn. `grammar` is a
+    regular expression that the answer is held to.
     """
 
     question: str
@@ -42,7 +54,8 @@ class Example:
     wrong_answers: tuple[str, ...] = ()
     system: str = ""
     history: tuple[Turn, ...] = ()
-    answer_start: str = ""
+    layout: Layout = Layout.QUESTION_LAST
+    grammar: str = ""
     answer_tokens: int = ANSWER_TOKENS
 
 

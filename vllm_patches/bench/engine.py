@@ -109,14 +109,20 @@ class Engine:
         """Also for an output that vLLM was told not to detokenize."""
         return str(self.llm.get_tokenizer().decode(output.outputs[0].token_ids, skip_special_tokens=True))
 
-    def run(self, prompts: Sequence[Prompt], gap: Mode = None, **sampling: Any) -> tuple[list[Any], float]:
+    def run(
+        self, prompts: Sequence[Prompt], gap: Mode = None, grammars: Sequence[str] = (), **sampling: Any
+    ) -> tuple[list[Any], float]:
         """The outputs and their seconds. With one prompt and token, that is the time to first token."""
-        from vllm import SamplingParams
+        from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
         options = {"temperature": 0, "max_tokens": 1, **sampling}
         gap_length = {"gap_length": gap} if isinstance(gap, int) else {}
         markers = [one.extra_args if self._sends_markers else {} for one in prompts]
-        params = [SamplingParams(extra_args={**one, **gap_length}, **options) for one in markers]
+        held_to = [StructuredOutputsParams(regex=one) if one else None for one in grammars]
+        params = [
+            SamplingParams(extra_args={**one, **gap_length}, structured_outputs=grammar, **options)
+            for one, grammar in zip(markers, held_to or [None] * len(prompts), strict=True)
+        ]
         inputs = [{"prompt_token_ids": one.token_ids} for one in prompts]
         started = time.perf_counter()
         outputs = self.llm.generate(inputs, params, use_tqdm=False)

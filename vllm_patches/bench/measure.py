@@ -29,18 +29,19 @@ class Answers:
     throughput: Estimate | None
     reused: Estimate | None
     recomputed: Estimate | None
+    computed: Estimate | None
 
 
 def compare(
     engine: Engine, examples: Sequence[Example], compared: Sequence[Policy | int], timed: int, batch: int
 ) -> list[Row]:
     """A row for stock vLLM, and one for each of `compared`. Nothing is timed if `timed` is 0."""
-    prompts, tokens = _prompts(engine, examples), _answer_tokens(examples)
+    _prompts(engine, examples)
     seconds = _times(engine, examples[:timed], compared)
-    stock = answer(engine, prompts, None, batch, tokens, timed=bool(timed))
+    stock = answer(engine, examples, None, batch, timed=bool(timed))
     rows = [_row(examples, None, stock, None)]
     for mode in compared:
-        found = answer(engine, prompts, mode, batch, tokens, timed=bool(timed))
+        found = answer(engine, examples, mode, batch, timed=bool(timed))
         rows.append(_row(examples, mode, found, stock))
     for each, row in zip((None, *compared), rows, strict=True):
         for kind in ("cold", "warm", "floor"):
@@ -64,14 +65,13 @@ def score(
     if stock and len(stock.texts) != len(examples):
         raise BenchError(f"stock has {len(stock.texts)} answers, for {len(examples)} questions")
     chosen = modes.policy(mode) if isinstance(mode, str) else mode
-    prompts, tokens = _prompts(engine, examples), _answer_tokens(examples)
-    found = answer(engine, prompts, chosen, batch, tokens, timed=False, distributions=stock is not None)
+    found = answer(engine, examples, chosen, batch, timed=False, distributions=stock is not None)
     return _row(examples, chosen, found, stock)
 
 
 def stock_answers(engine: Engine, examples: Sequence[Example], batch: int = 4) -> Answers:
     """What `score` compares with. It can be pickled, and used with a later engine on the same model."""
-    return answer(engine, _prompts(engine, examples), None, batch, _answer_tokens(examples), timed=False)
+    return answer(engine, examples, None, batch, timed=False)
 
 
 def right(examples: Sequence[Example], texts: Sequence[str]) -> list[bool | None]:
@@ -84,17 +84,19 @@ def right(examples: Sequence[Example], texts: Sequence[str]) -> list[bool | None
 
 def answer(
     engine: Engine,
-    prompts: Sequence[Prompt],
+    examples: Sequence[Example],
     gap: Mode,
     batch: int,
-    tokens: int = ANSWER_TOKENS,
     timed: bool = True,
     distributions: bool = True,
 ) -> Answers:
     """All the questions, `batch` at a time. Only a timed run empties the cache first."""
+    prompts, tokens = _prompts(engine, examples), _answer_tokens(examples)
+    grammars = [one.grammar for one in examples]
     # vLLM returns a distribution with every token or with none, and that would slow a timed answer.
-    # So a timed run asks again for the first token alone, when the prompts are prefix hits.
-    ask_again = distributions and timed and tokens > 1
+    # So a timed run asks again for the first token alone, when the prompts are prefix hits. So does a run
+    # with a grammar, which would narrow the distribution.
+    ask_again = distributions and (any(grammars) or (timed and tokens > 1))
     sampling = _WHOLE_DISTRIBUTION if distributions and not ask_again else {}
     texts: list[str] = []
     first_tokens: list[Any] = []
@@ -106,7 +108,9 @@ def answer(
         for start in range(0, len(prompts), batch):
             some = prompts[start : start + batch]
             with recomputation.counting(engine.scheduler.span_cache.stats, some) as count:
-                outputs, took = engine.run(some, gap, max_tokens=tokens, **sampling)
+                outputs, took = engine.run(
+                    some, gap, grammars[start : start + batch], max_tokens=tokens, **sampling
+                )
             texts += map(engine.text, outputs)
             cached += [output.num_cached_tokens for output in outputs]
             sizes.append(len(some))
@@ -123,6 +127,7 @@ def answer(
         throughput=estimate(sizes, per=seconds) if timed else None,
         reused=estimate(cached, per=[len(one.token_ids) for one in prompts]) if timed else None,
         recomputed=estimate([c.recomputed_tokens for c in counts], per=[c.document_tokens for c in counts]),
+        computed=estimate([c.computed_tokens for c in counts], per=[c.prompt_tokens for c in counts]),
     )
 
 
@@ -155,6 +160,7 @@ def _row(examples: Sequence[Example], mode: Mode, found: Answers, stock: Answers
         "top_token_agreement": estimate([a.argmax() == b.argmax() for a, b in distributions]),
         "answer_f1": estimate([scores.f1(text, one.answers) for text, one in answered if one.answers]),
         "tokens_recomputed": found.recomputed,
+        "tokens_computed": found.computed,
         "requests_per_second": found.throughput,
         "tokens_reused": found.reused,
         "answers": found.texts,

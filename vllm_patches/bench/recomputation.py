@@ -1,4 +1,4 @@
-"""How many of the documents' tokens an engine in this process recomputes."""
+"""How many of the prompts' tokens an engine in this process computes, once their documents are stored."""
 
 import contextlib
 from collections import Counter
@@ -14,17 +14,25 @@ from vllm_patches.spans.prompt.builder import Prompt
 
 @dataclass
 class Recomputation:
+    prompt_tokens: int
     document_tokens: int
     recomputed_tokens: int = 0
+    probed_tokens: int = 0
+
+    @property
+    def computed_tokens(self) -> int:
+        return self.prompt_tokens - self.document_tokens + self.recomputed_tokens + self.probed_tokens
 
 
 class _KeptCounts(Counter[str]):
     """The engine clears its counts whenever it has sent them to the front end. These remember the total."""
 
-    recomputed_tokens = 0
+    def __init__(self) -> None:
+        super().__init__()
+        self.sent: Counter[str] = Counter()
 
     def clear(self) -> None:
-        self.recomputed_tokens += self["recomputed_tokens"]
+        self.sent.update(self)
         super().clear()
 
 
@@ -35,7 +43,7 @@ def counting(stats: Any, prompts: Sequence[Prompt]) -> Iterator[Recomputation]:
     Tokens count even where a prefix hit spared them, so that the result describes the policy and not the
     order of the questions. A prompt with nothing spliced into it counts in full.
     """
-    result = Recomputation(sum(map(_document_tokens, prompts)))
+    result = Recomputation(sum(len(one.token_ids) for one in prompts), sum(map(_document_tokens, prompts)))
     counts, record_start, unsent = _KeptCounts(), stats.record_start, stats.counts
     in_spliced_prompts: dict[str, int] = {}
 
@@ -51,7 +59,9 @@ def counting(stats: Any, prompts: Sequence[Prompt]) -> Iterator[Recomputation]:
         unsent.update(counts)
         stats.counts = unsent
     in_exact_prompts = result.document_tokens - sum(in_spliced_prompts.values())
-    result.recomputed_tokens = counts.recomputed_tokens + counts["recomputed_tokens"] + in_exact_prompts
+    total = counts.sent + counts
+    result.recomputed_tokens = total["recomputed_tokens"] + in_exact_prompts
+    result.probed_tokens = total["probed_tokens"]
 
 
 def _document_tokens(prompt: Prompt) -> int:

@@ -15,6 +15,7 @@ _LINES = {
     "top_token_agreement": ("same top token", ".0%"),
     "answer_f1": ("answer F1", ".2f"),
     "tokens_recomputed": ("documents recomputed", ".0%"),
+    "tokens_computed": ("warm prompt computed", ".0%"),
     "cold_seconds": ("first token, cold (s)", ".3f"),
     "warm_seconds": ("first token, warm (s)", ".3f"),
     "floor_seconds": ("  its floor (s)", ".3f"),

@@ -139,8 +139,7 @@ def _bench(arguments: argparse.Namespace) -> None:
 def _examples(arguments: argparse.Namespace) -> list[Example]:
     if arguments.set:
         documents, length = arguments.documents or sets.DOCUMENTS, arguments.length or sets.LENGTH
-        begun = arguments.set in sets.BEGUN
-        return sets.generate(arguments.set, arguments.questions, arguments.seed, documents, length, begun)
+        return sets.generate(arguments.set, arguments.questions, arguments.seed, documents, length)
     if arguments.length:
         raise BenchError("--length is for generated documents, so it needs --set")
     return data.load(arguments.data, arguments.documents or _DOCUMENTS, arguments.questions, arguments.seed)

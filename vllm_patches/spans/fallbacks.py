@@ -55,6 +55,11 @@ class FallbackReason(Enum):
         "them, which `query_aware` computes twice. With MLA, the spans can also be too many. Computing the "
         "prompt exactly is quicker."
     )
+    SPANS_TOO_ALIKE = (
+        "The spans repeat much of each other or of the other text, as records, tables and versions of a file "
+        "do. Spliced, they would be mixed up."
+    )
+    ATTENTION_TOO_SPREAD = "The probe found that the question needs over half of the spans' tokens repaired."
     PROMPT_LOGPROBS = "The request asks for the prompt's log-probabilities, which need every token."
     SKIP_READING_PREFIX_CACHE = "The request asks not to read the prefix cache."
     MULTIMODAL = (

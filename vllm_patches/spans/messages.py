@@ -61,12 +61,14 @@ class SharedBlocks(NamedTuple):
 class Question(NamedTuple):
     """The workers score the positions up to `end` by the attention that [start, end) pays them.
 
-    `attempt` tells the scores of a probe that was cut short from those of its successor.
+    `attempt` tells the scores of a probe that was cut short from those of its successor. `echo` is
+    computed from `start` on, in the place of the prompt's own tokens.
     """
 
     start: int
     end: int
     attempt: int
+    echo: Sequence[int] = ()
 
 
 class Step(NamedTuple):

@@ -153,6 +153,24 @@ def test_a_stand_in_writes_what_the_kernel_writes(launch):
         torch.testing.assert_close(ours.tensors, theirs.tensors, rtol=0, atol=0)
 
 
+def test_a_grammar_rules_out_what_the_kernel_does():
+    from vllm.v1.worker.gpu import structured_outputs
+
+    installed()
+    stand_in, generator = structured_outputs._apply_grammar_bitmask_kernel, torch.Generator().manual_seed(0)
+    masks = torch.randint(-(2**31), 2**31, (4, 3), generator=generator, dtype=torch.int32)
+    # Two masks for the third request, and two for the first, which has one row of logits.
+    keys, starts = (
+        torch.tensor([4, 5, 0, 1], dtype=torch.int32),
+        torch.tensor([0, 1, 2, 4], dtype=torch.int32),
+    )
+    ours, theirs = torch.zeros(2, 4, 70)
+    for logits, kernel in ((ours, stand_in), (theirs, stand_in.kernel)):
+        kernel[4, 1](logits, 70, keys, starts, masks, 3, 70, MASK_STRIDE=2, BLOCK_SIZE=8192)
+    assert torch.equal(ours, theirs)
+    assert ours.isinf().any(1).tolist() == [True, False, True, True]
+
+
 def test_every_stand_in_is_compared_with_its_kernel():
     assert set(installed()) == {launch.__name__ for launch in LAUNCHES}
 

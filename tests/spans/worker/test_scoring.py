@@ -5,7 +5,9 @@ import pytest
 
 @pytest.mark.parametrize("window", [0, 37])
 @pytest.mark.parametrize("chunk_numbers", [1 << 20, 500])
-def test_scores_are_the_attention_weights_however_the_keys_are_chunked(monkeypatch, window, chunk_numbers):
+def test_scores_are_the_largest_attention_weights_however_the_keys_are_chunked(
+    monkeypatch, window, chunk_numbers
+):
     import torch
 
     from vllm_patches.spans.kv.layout import Declared, Layer, recognise
@@ -19,5 +21,5 @@ def test_scores_are_the_attention_weights_however_the_keys_are_chunked(monkeypat
     expected = torch.zeros(100)
     for position, query in enumerate(queries, 89):
         seen = slice(position + 1 - (window or position + 1), position + 1)
-        expected[seen] += (keys[seen] * query).sum(-1).softmax(0).sum(1)
+        expected[seen] = expected[seen].maximum((keys[seen] * query).sum(-1).softmax(0).amax(1))
     torch.testing.assert_close(scoring.attention_received(layer, queries, slots, window), expected)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vllm_patches.bench import samples
-from vllm_patches.bench.filler import english, german
+from vllm_patches.bench.filler import chinese, english, french, german
 
 
 @dataclass(frozen=True)
@@ -14,9 +14,10 @@ class Filler:
 
     paragraphs: Sequence[Sequence[str]]
     characters_per_token: float
+    space: str = " "
 
     def tokens(self, sentences: Sequence[str]) -> float:
-        return sum(len(sentence) + 1 for sentence in sentences) / self.characters_per_token
+        return sum(len(sentence + self.space) for sentence in sentences) / self.characters_per_token
 
 
 def _sentences(paragraph: str) -> list[str]:
@@ -25,3 +26,5 @@ def _sentences(paragraph: str) -> list[str]:
 
 ENGLISH = Filler([*map(_sentences, [*english.TEXT.split("\n\n"), *samples.DOCUMENTS.values()])], 4.6)
 GERMAN = Filler([*map(_sentences, german.TEXT.split("\n\n"))], 3.3)
+FRENCH = Filler([*map(_sentences, french.TEXT.split("\n\n"))], 3.5)
+CHINESE = Filler([re.findall(".+?。", "".join(one.split())) for one in chinese.TEXT.split("\n\n")], 0.8, "")

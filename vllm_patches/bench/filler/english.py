@@ -186,4 +186,22 @@ can soak in. Only the outer few centimetres ever become wet. The ridge wears out
 every twelve years. Many craftsmen finish it with a straw pheasant or hare as a signature. Such houses stay
 cool in summer and hold their heat well in winter. Insurers worry about sparks, and insist that the chimney is
 swept regularly.
+
+A rope is made by twisting fibres one way and the resulting strands the other. The two twists pull against
+each other, which is why the whole does not come undone. The old ropewalks were sheds a quarter of a mile
+long. Spinners went backwards down them with hemp wound round their waists. Tar kept out the wet, but it made
+the rope stiff and a little weaker. Synthetic fibres have since taken over almost everywhere. Bell ringers
+still prefer flax, because it hardly stretches.
+
+Hedgehogs travel about two kilometres in a night, mostly along the edges of lawns. They eat beetles,
+caterpillars and whatever has been left out for the cat. Solid fences cut their territory into pieces that are
+too small to live on. A hole the size of a saucer is enough to let them through. In November they build a nest
+of dry leaves and let their bodies cool. Bonfires should therefore be moved before they are lit. The young are
+born with soft white spines.
+
+Glass for blowing is kept molten in a furnace that never goes out. The maker gathers a lump on the end of an
+iron pipe and turns it constantly. One short breath is enough to start the bubble. Wet newspaper, folded into
+a pad, is still the favourite tool for shaping. Colour comes from powdered metals, with cobalt for blue and
+gold for red. Every piece must cool slowly overnight, or it will crack within days. Beginners usually go home
+with a paperweight.
 """

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from vllm_patches.cli import version
 from vllm_patches.cli.connection import Connection
-from vllm_patches.cli.doctor import prompts
+from vllm_patches.cli.doctor import answers, prompts
 from vllm_patches.cli.doctor.accuracy import Accuracy
 from vllm_patches.cli.doctor.chat import Chat
 from vllm_patches.cli.doctor.report import Check, Report
@@ -58,4 +58,7 @@ def _checks(server: Server, tokens: prompts.Tokens) -> Iterator[Check]:
     yield accuracy().warm_equals_cold(warm, cold)
     yield accuracy().full_gap_equals_unmarked()
     yield accuracy().splice_reads_the_right_kv()
+    if not server.rank:
+        # Every rank has the same model and policy.
+        yield answers.stay_right(server)
     yield reuse.first_token()

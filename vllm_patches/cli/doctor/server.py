@@ -1,4 +1,4 @@
-"""vLLM's HTTP API, as far as the checks need it. Every request generates one token."""
+"""vLLM's HTTP API, as far as the checks need it."""
 
 import contextlib
 import math
@@ -117,6 +117,19 @@ class Server:
         else:
             body |= {"input": messages, "max_output_tokens": 1, "store": False}
         return self._ask(path, body, salt, counted)
+
+    def answer(
+        self, messages: Sequence[object], grammar: str, max_tokens: int, salt: str, has_spans: bool
+    ) -> str:
+        """A chat's answer under the server's own policy, held to a regular expression."""
+        body = {"messages": messages, "max_tokens": max_tokens, "structured_outputs": {"regex": grammar}}
+        body |= {
+            "vllm_xargs": {markers.SWITCH: has_spans},
+            "chat_template_kwargs": {"enable_thinking": False},
+        }
+        reply = self._post(CHAT, body, salt, self.rank)
+        with _expecting_vllm(CHAT):
+            return str(reply["choices"][0]["message"]["content"] or "")
 
     def checks_markers(self) -> bool:
         """Whether the API server has the span cache, which refuses a marker that stock vLLM passes on."""

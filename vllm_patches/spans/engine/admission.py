@@ -1,5 +1,6 @@
 """From an arriving request to its plan, or to the reason that it runs exactly."""
 
+import itertools
 from array import array
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from vllm_patches.spans.engine.lora_versions import LoraVersions
 from vllm_patches.spans.engine.pool import Pool
 from vllm_patches.spans.engine.tenants import LoadedAdapters, Tenant
 from vllm_patches.spans.fallbacks import Fallback, FallbackReason
-from vllm_patches.spans.planning import costs, intervals, media, repair
+from vllm_patches.spans.planning import costs, intervals, likeness, media, question, repair
 from vllm_patches.spans.planning.intervals import Interval
 from vllm_patches.spans.planning.keys import Document
 from vllm_patches.spans.planning.plan import Plan
@@ -28,6 +29,7 @@ class Admission:
     max_model_len: int
     vocab_size: int
     listeners: Collection[Events] = ()
+    turns: question.Turns = field(default_factory=question.Turns)
     lora_versions: LoraVersions = field(default_factory=LoraVersions)
     adapters: LoadedAdapters = field(default_factory=LoadedAdapters)
 
@@ -49,7 +51,7 @@ class Admission:
         if not segments:
             # The request, or a user's own policy, has asked for all of it to be computed.
             return None
-        places = [(span.start, span.end) for span in marked]
+        places = _places(marked)
         lora_version, block_size = self.lora_versions.version(request.lora), self.pool.block_size
         tenant, prompt = self.tenant(request), request.prompt_token_ids
         spliced = {segment.span: marked[segment.span] for segment in segments}
@@ -107,20 +109,44 @@ class Admission:
     def _choose_segments(
         self, policy: GapPolicy, request: Request, marked: Sequence[markers.Marked]
     ) -> tuple[Sequence[markers.Marked], list[SplicedSegment], repair.Probe | None]:
-        """Also returns the spans that the segments refer to. To a probe, a short span is plain text."""
+        """Also returns the spans that the segments refer to."""
         length, num_unshared = request.num_prompt_tokens, len(self.anchor) % self.pool.block_size
-        long = [span for span in marked if costs.pays(span, span.end - span.start, num_unshared)]
-        places = [(span.start, span.end) for span in long]
-        if probe := policy.plan_probe(places, length):
-            if costs.tokens_saved(places, probe, length) <= 0:
-                raise Fallback(FallbackReason.SPANS_TOO_SHORT)
-            return long, spliced_segments(long, [], length, len(self.anchor)), probe
-        gaps = self._choose_gaps(policy, request, [(span.start, span.end) for span in marked])
+        if policy.probes:
+            marked, probe = self._plan_probe(policy, request, marked)
+            if probe:
+                return (
+                    marked,
+                    spliced_segments(marked, [(probe.question_start, length)], length, len(self.anchor)),
+                    probe,
+                )
+        gaps = self._choose_gaps(policy, request, _places(marked))
         segments = spliced_segments(marked, gaps, length, len(self.anchor))
         paying = costs.segments_that_pay(segments, marked, num_unshared)
         if segments and not paying:
             raise Fallback(FallbackReason.SPANS_TOO_SHORT)
         return marked, paying, None
+
+    def _plan_probe(
+        self, policy: GapPolicy, request: Request, marked: Sequence[markers.Marked]
+    ) -> tuple[Sequence[markers.Marked], repair.Probe | None]:
+        """Also returns the spans that are left. One that is short, or like other text, is plain text."""
+        prompt, num_unshared = request.prompt_token_ids, len(self.anchor) % self.pool.block_size
+        long = [span for span in marked if costs.pays(span, span.end - span.start, num_unshared)]
+        if not long:
+            raise Fallback(FallbackReason.SPANS_TOO_SHORT)
+        distinct = list(itertools.compress(long, likeness.are_distinct(prompt, _places(long))))
+        if not distinct:
+            raise Fallback(FallbackReason.SPANS_TOO_ALIKE)
+        # Spans that are too alike are still not the user's words.
+        asked = question.find(prompt, _places(long), [one[:2] for one in request.media], self.turns)
+        probe = policy.plan_probe(_places(distinct), asked)
+        if probe and costs.tokens_saved(probe.candidates, probe, len(prompt)) <= 0:
+            raise Fallback(
+                FallbackReason.SPANS_TOO_SHORT if distinct == long else FallbackReason.SPANS_TOO_ALIKE
+            )
+        if probe and probe.echo and media.within(request.media, probe.question_start, asked.start):
+            raise Fallback(FallbackReason.SPANS_TOO_SHORT)
+        return distinct, probe
 
     def _read_markers(self, request: Request) -> markers.Markers:
         """The front end has checked these, unless it is one that patches do not reach."""
@@ -151,3 +177,7 @@ class Admission:
         num_blocks = sum(-(-length // self.pool.block_size) for length in lengths) * self.pool.num_groups
         if num_blocks > self.pool.num_usable_blocks:
             raise Fallback(FallbackReason.NO_ROOM)
+
+
+def _places(spans: Sequence[markers.Marked]) -> list[Interval]:
+    return [(span.start, span.end) for span in spans]

@@ -9,6 +9,7 @@ from cachetools import LRUCache
 from vllm_patches.spans.engine.placement import Placement
 from vllm_patches.spans.engine.request_state import RequestState
 from vllm_patches.spans.engine.stats import SpanCacheStats
+from vllm_patches.spans.fallbacks import FallbackReason
 from vllm_patches.spans.messages import Question
 from vllm_patches.spans.planning import repair
 from vllm_patches.spans.planning.intervals import Interval
@@ -23,15 +24,16 @@ class Probes:
 
     def __init__(self, states: Mapping[str, RequestState], stats: SpanCacheStats) -> None:
         self._states, self._stats = states, stats
-        self._remembered: LRUCache[bytes, list[Interval]] = LRUCache(_MAX_REMEMBERED)
+        # None stands for exact computation.
+        self._remembered: LRUCache[bytes, list[Interval] | None] = LRUCache(_MAX_REMEMBERED)
         # Numbered across requests, since a client may abort one and use its id again.
         self._attempts = itertools.count(1)
         self._probing: dict[bytes, RequestState] = {}
 
     def use_remembered_gaps(self, state: RequestState) -> None:
         """For a request that has no blocks yet."""
-        if state.plan.probe and (gaps := self._remembered.get(state.plan.prompt_key)) is not None:
-            state.set_plan(state.plan.with_gaps(gaps))
+        if state.plan.probe and state.plan.prompt_key in self._remembered:
+            state.set_plan(state.plan.with_gaps(self._chosen_gaps(state)))
 
     def forget_choices(self) -> None:
         self._remembered.clear()
@@ -59,21 +61,29 @@ class Probes:
             return
         if state.scores is None:
             state.scores = np.zeros(state.plan.num_prompt_tokens)
-        state.scores[: question.end] += np.nan if scores is None else scores
+        so_far = state.scores[: question.end]
+        np.maximum(so_far, np.nan if scores is None else scores, out=so_far)
         if question.end < state.plan.num_prompt_tokens:
             return
         state.scores = placement.scores_by_position(state.plan, state.scores)
         if np.isfinite(state.scores).all():
-            gaps = self._remembered[state.plan.prompt_key] = repair.choose_gaps(
+            self._remembered[state.plan.prompt_key] = repair.choose_gaps(
                 state.plan.probe, state.scores.tolist()
             )
+            gaps = self._chosen_gaps(state)
         else:
             self._stats.record_failed_probe()
             gaps = list(state.plan.spans)
         self._repair(state, gaps)
 
+    def _chosen_gaps(self, state: RequestState) -> list[Interval]:
+        if (gaps := self._remembered[state.plan.prompt_key]) is None:
+            self._stats.record_fallback(state.request.request_id, FallbackReason.ATTENTION_TOO_SPREAD)
+        return gaps or list(state.plan.spans)
+
     def _repair(self, state: RequestState, gaps: list[Interval]) -> None:
         key = state.plan.prompt_key
+        self._stats.record_probe(state.plan)
         self.abandoned(state)
         state.set_plan(state.plan.with_gaps(gaps))
         state.on(Event.GAPS_CHOSEN)

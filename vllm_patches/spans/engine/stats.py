@@ -11,6 +11,7 @@ from vllm_patches.spans.engine.request_state import RequestState
 from vllm_patches.spans.engine.source import Source, Tier
 from vllm_patches.spans.fallbacks import FallbackReason
 from vllm_patches.spans.planning.intervals import clip, count_tokens
+from vllm_patches.spans.planning.plan import Plan
 from vllm_patches.spans.planning.segments import SplicedSegment
 
 
@@ -95,11 +96,14 @@ class SpanCacheStats:
         if not state.plan.probe:
             self._record_reuse(state, copied)
 
+    def record_probe(self, plan: Plan) -> None:
+        spliced = plan.spliced_after(0)
+        self.counts["probed_tokens"] += plan.num_prompt_tokens - spliced[0][0] - count_tokens(spliced)
+
     def record_repair(self, state: RequestState) -> None:
         """The gaps have been chosen. What they leave of the probe's copies has been reused."""
         plan = state.plan
         self._record_plan(state, self._requests[state.request.request_id].prefix_hit)
-        self.counts["probed_tokens"] += plan.num_prompt_tokens - plan.spans[0][0] - count_tokens(plan.spans)
         for segment in plan.spliced:
             self._record_reuse(state, segment)
 

@@ -37,9 +37,9 @@ class StepBuilder:
         if probe := state.plan.probe:
             state.num_probed_tokens = walk.end
             if walk.runs and walk.end > probe.question_start:
-                question = Question(
-                    max(walk.runs[-1][0], probe.question_start), walk.end, state.probe_attempt
-                )
+                start = max(walk.runs[-1][0], probe.question_start)
+                echo = probe.echo[start - probe.question_start : walk.end - probe.question_start]
+                question = Question(start, walk.end, state.probe_attempt, echo)
             if walk.end == state.plan.num_prompt_tokens:
                 state.on(Event.PROMPT_PROBED)
         if proposal.is_last:

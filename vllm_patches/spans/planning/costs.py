@@ -19,13 +19,13 @@ MAX_COST = 2
 def tokens_saved(spliced: Sequence[Interval], probe: Probe | None, num_prompt_tokens: int) -> int:
     """Against computing the prompt exactly, once the sources are stored. Below 0 where splicing costs more.
 
-    With a probe, `spliced` is what the probe splices. Its budget is then repaired, and the ordinary text
-    after the first splice is computed twice.
+    With a probe, `spliced` is what the probe splices. Some of that is then repaired, and all else after
+    the first splice is computed twice.
     """
     num_spliced = count_tokens(spliced)
-    if probe is None:
+    if probe is None or not spliced:
         return num_spliced
-    return num_spliced - probe.budget - (num_prompt_tokens - spliced[0][0] - num_spliced)
+    return num_spliced - probe.usual_tokens - (num_prompt_tokens - spliced[0][0] - num_spliced)
 
 
 def pays(span: Marked, num_spliced_tokens: int, num_unshared_anchor_tokens: int) -> bool:

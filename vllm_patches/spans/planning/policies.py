@@ -11,8 +11,6 @@ from vllm_patches.spans.planning import repair
 from vllm_patches.spans.planning.intervals import Interval
 from vllm_patches.spans.prompt.markers import is_integer
 
-DEFAULT_GAP_LENGTH = settings.GAP_LENGTH.default
-
 
 class RequestWithSpans(Protocol):
     """vLLM's `Request`, with `spans` added. These are the attributes that a policy is likeliest to need."""
@@ -30,7 +28,7 @@ class GapPolicy(abc.ABC):
     none, by `get_gaps`.
     """
 
-    def plan_probe(self, spans: Sequence[Interval], num_prompt_tokens: int) -> repair.Probe | None:
+    def plan_probe(self, spans: Sequence[Interval], asked: repair.Asked) -> repair.Probe | None:
         return None
 
     @property
@@ -65,13 +63,13 @@ class SpanAware(GapPolicy):
     def get_gaps(
         self, request: RequestWithSpans, num_computed_tokens: int, num_external_tokens: int
     ) -> list[tuple[int, int]]:
-        return first_tokens(request.spans, self.gap_length)
+        return [(start, min(start + self.gap_length, end)) for start, end in request.spans]
 
 
 class QueryAware(GapPolicy):
     """Repairs the tokens that the question attends to (`repair.py`). `effort` scales how many.
 
-    `get_gaps` is used only for a prompt that cannot be probed.
+    `get_gaps` is used only for a prompt that needs no probe.
     """
 
     def __init__(self, effort: float = 1.0) -> None:
@@ -79,17 +77,13 @@ class QueryAware(GapPolicy):
             raise ValueError(f"effort must be a number above 0 and up to 100, not {effort!r}")
         self.effort = effort
 
-    def plan_probe(self, spans: Sequence[Interval], num_prompt_tokens: int) -> repair.Probe | None:
-        return repair.plan_probe(spans, num_prompt_tokens, self.effort)
+    def plan_probe(self, spans: Sequence[Interval], asked: repair.Asked) -> repair.Probe | None:
+        return repair.plan_probe(spans, asked, self.effort)
 
     def get_gaps(
         self, request: RequestWithSpans, num_computed_tokens: int, num_external_tokens: int
     ) -> list[tuple[int, int]]:
-        return first_tokens(request.spans, DEFAULT_GAP_LENGTH)
-
-
-def first_tokens(spans: Sequence[tuple[int, int]], length: int) -> list[tuple[int, int]]:
-    return [(start, min(start + length, end)) for start, end in spans]
+        return repair.heads(request.spans)
 
 
 BUILT_IN: Mapping[str, type[GapPolicy]] = {"none": NoGaps, "span_aware": SpanAware, "query_aware": QueryAware}

@@ -1,69 +1,97 @@
-"""Choosing what to repair: the spliced tokens that the question attends to most.
+"""Choosing what to repair: each span's first tokens, and those that the question attends to.
 
-A probe computes the prompt with every span spliced whole, and measures how much attention the question pays
-to each position. The best-scoring tokens then become the request's gaps.
+A probe computes the prompt with the spans spliced whole. A position's score is the most attention that any of
+the question's tokens pays it, in any head. Whatever scores well is repaired, so the scores set the budget.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vllm_patches.spans.planning.intervals import Interval, count_tokens
+from vllm_patches.spans.planning.intervals import Interval, clip, count_tokens, subtract
 
-# The question is taken to be the end of the text after the last span, and at most this long.
-MAX_QUESTION_TOKENS = 64
-# Tokens are chosen in windows of this size.
-WINDOW = 4
-# Each run is a row of the batch, and reads its whole context.
-MAX_RUNS = 40
-# The budget is this factor times the fourth root of the spans' tokens, but at most this share of them. What a
-# question needs grows far more slowly than the prompt: 1,000 tokens get 160, and 16,000 get 320.
-BUDGET_FACTOR, MAX_SHARE = 28.45, 0.2
+# A model notes where it is in a prompt at the start of each document. Stored spans all have the same note.
+HEAD = 8
+# A lone span behind no more than this, none of it the user's words, has missed too little to need a probe.
+SHORT_LEAD = 64
+# A score spreads to its neighbours, since the answer reads more of a phrase than the question does.
+_SPREAD = [0.7**before for before in range(12, 0, -1)] + [0.6**after for after in range(13)]
+# The score that is worth repairing, for a question of 16 tokens. The best of more tokens is higher by chance.
+_THRESHOLD, _GROWTH, _QUESTION_TOKENS = 0.028, 0.3, (16, 128)
+# A question that needs more of the spliced tokens than this is computed exactly.
+MAX_SHARE = 0.5
+# What a question usually needs beside the heads, but at most this share. Costs are estimated with it.
+_USUAL_TOKENS, _USUAL_SHARE = 180, 0.2
+# Each run is a row of the batch, and reads its whole context. So runs that are close are joined.
+MAX_RUNS, _LEAST_APART = 40, 4
+
+
+class Asked(NamedTuple):
+    """The prompt's own tokens from `start` on are the question. A probe computes `echo` just before them.
+
+    With `ends_in_question`, enough of the user's words are among the former to make a question.
+    """
+
+    start: int
+    echo: tuple[int, ...] = ()
+    ends_in_question: bool = True
 
 
 class Probe(NamedTuple):
     """
-    question_start: the tokens from here to the prompt's end are the question.
-    candidates: where tokens may be chosen.
-    budget: how many to choose, in at most `max_runs` runs.
+    question_start: the tokens from here to the prompt's end are the question. The first are `echo`, in the
+        place of the prompt's own.
+    candidates: what the probe splices, among which the gaps are chosen.
+    effort: scales how many tokens are chosen by their scores.
+    max_runs: the most by which the gaps may add to the number of spliced stretches.
     """
 
     question_start: int
     candidates: Sequence[Interval]
-    budget: int
+    echo: tuple[int, ...] = ()
+    effort: float = 1.0
     max_runs: int = MAX_RUNS
 
+    @property
+    def usual_tokens(self) -> int:
+        chosen = self.effort * min(_USUAL_TOKENS, _USUAL_SHARE * count_tokens(self.candidates))
+        return count_tokens(heads(self.candidates)) + round(chosen)
 
-def plan_probe(spans: Sequence[Interval], num_prompt_tokens: int, effort: float) -> Probe | None:
-    """None if there is no question, or nothing to choose from.
+    @property
+    def most_tokens(self) -> int:
+        return int(MAX_SHARE * count_tokens(self.candidates))
 
-    The first span is no candidate. No document precedes it, so its stored KV has missed the least.
-    """
-    if len(spans) < 2 or spans[-1][1] >= num_prompt_tokens:
+
+def heads(spans: Sequence[Interval]) -> list[Interval]:
+    return [(start, min(start + HEAD, end)) for start, end in spans]
+
+
+def plan_probe(spans: Sequence[Interval], asked: Asked, effort: float) -> Probe | None:
+    """None if the heads will do. They do not depend on the question, so the next one is a prefix hit."""
+    if len(spans) == 1 and spans[0][0] <= SHORT_LEAD and not asked.echo:
         return None
-    num_tokens = count_tokens(spans)
-    budget = round(effort * min(BUDGET_FACTOR * num_tokens**0.25, MAX_SHARE * num_tokens))
-    return Probe(max(spans[-1][1], num_prompt_tokens - MAX_QUESTION_TOKENS), spans[1:], budget)
+    question_start = asked.start - len(asked.echo)
+    return Probe(question_start, clip(spans, 1, max(question_start, 1)), asked.echo, effort)
 
 
-def choose_gaps(probe: Probe, scores: Sequence[float]) -> list[Interval]:
-    """The best windows within the budget, joined into runs. `scores` has one for each position."""
+def choose_gaps(probe: Probe, scores: Sequence[float]) -> list[Interval] | None:
+    """`scores` has one for each position of the prompt. None if repair will not do."""
     import numpy as np
 
-    starts = np.concatenate([np.arange(start, end, WINDOW) for start, end in probe.candidates])
-    ends = np.concatenate([np.r_[start + WINDOW : end : WINDOW, end] for start, end in probe.candidates])
-    totals = np.r_[0, np.cumsum(scores, dtype=np.float64)]
-    best_first = np.argsort(totals[starts] - totals[ends], kind="stable")
-    # Each run is in both maps: from its start to its end, and from its end to its start.
-    by_start: dict[int, int] = {}
-    by_end: dict[int, int] = {}
-    left = probe.budget
-    # Once there are enough runs only their neighbours qualify, and those far down the list are not worth it.
-    for index in best_first[: 4 * probe.budget]:
-        start, end = int(starts[index]), int(ends[index])
-        if end - start > left:
-            break
-        if len(by_start) < probe.max_runs or start in by_end or end in by_start:
-            left -= end - start
-            start, end = by_end.pop(start, start), by_start.pop(end, end)
-            by_start[start], by_end[end] = end, start
-    return sorted(by_start.items())
+    is_open = np.zeros(len(scores), bool)
+    for start, end in probe.candidates:
+        is_open[start + HEAD : end] = True
+    # Heads are left out, since they draw attention whatever is asked.
+    reach = len(_SPREAD) // 2
+    smooth = (
+        np.convolve(np.where(is_open, scores, 0), np.divide(_SPREAD, sum(_SPREAD)))[reach:-reach] * is_open
+    )
+    num_asking = np.clip(len(scores) - probe.question_start, *_QUESTION_TOKENS)
+    threshold = _THRESHOLD * (num_asking / _QUESTION_TOKENS[0]) ** _GROWTH
+    count = round(probe.effort * np.count_nonzero(smooth > threshold))
+    is_open[np.argsort(-smooth, kind="stable")[:count]] = False
+    edges = np.flatnonzero(np.diff(is_open, prepend=False, append=False)).reshape(-1, 2).tolist()
+    longest_first = sorted(((start, end) for start, end in edges), key=lambda one: one[0] - one[1])
+    longest_first = longest_first[: len(probe.candidates) + probe.max_runs]
+    kept = sorted((start, end) for start, end in longest_first if end - start >= _LEAST_APART)
+    gaps = [gap for candidate in probe.candidates for gap in subtract(*candidate, kept)]
+    return gaps if count_tokens(gaps) <= probe.most_tokens else None

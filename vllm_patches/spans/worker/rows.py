@@ -42,6 +42,9 @@ class VirtualRequests:
                 yield BatchRow(row_id, row.start, row.end, None, step.block_ids)
                 continue
             tokens = token_ids[row.start : row.end] if row.tokens is None else row.tokens
+            if step.question and step.question.echo and row is last:
+                first, echo = step.question.start - row.start, step.question.echo
+                tokens = [*tokens[:first], *echo, *tokens[first + len(echo) :]]
             tables = self._block_sizes.up_to(row.block_ids or step.block_ids, row.end)
             has_next = row.tokens is None and row.end < len(token_ids)
             next_token = token_ids[row.end] if has_next else row.next_token

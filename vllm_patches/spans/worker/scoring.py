@@ -17,7 +17,7 @@ def attention_received(
     window: int = 0,
     angles: Sequence[torch.Tensor] = (),
 ) -> torch.Tensor:
-    """For each position, its attention weights summed over the queries and heads of one layer.
+    """For each position, the largest of its attention weights among the queries and heads of one layer.
 
     `slots` are those of all positions up to the last query's. `queries` are [tokens, heads, head size] in
     float32, scaled so that their product with a stored key is the logit. `window` is 0 for full attention.
@@ -49,10 +49,10 @@ def attention_received(
 
     scores = torch.zeros(length, device=slots.device)
     if len(chunks) == 1:
-        scores[first:] = logits(*chunks[0]).softmax(-1).sum((0, 1))
+        scores[first:] = logits(*chunks[0]).softmax(-1).amax((0, 1))
         return scores
     # A long prompt's logits are computed twice, so that they need not all be kept.
     totals = torch.stack([logits(*chunk).logsumexp(-1) for chunk in chunks]).logsumexp(0)[..., None]
     for start, end in chunks:
-        scores[start:end] = logits(start, end).sub_(totals).exp_().sum((0, 1))
+        scores[start:end] = logits(start, end).sub_(totals).amax((0, 1)).exp_()
     return scores

@@ -13,7 +13,7 @@ from prometheus_client import REGISTRY, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.spans.features.connectors.test_connectors import connected
-from tests.spans.helpers import Case, difference, doc, engine, passes, run_all, scheduler_of, text
+from tests.spans.helpers import Case, counter, difference, doc, engine, passes, run_all, scheduler_of, text
 from tests.spans.models.lora.test_lora import train
 from vllm_patches.core.settings import SettingError
 from vllm_patches.spans.features.audit import AUDIT, FEATURE
@@ -38,7 +38,7 @@ def audited():
     """Such as {"same:greedy": 1}, from /metrics."""
     found = Counter()
     for sample in exported():
-        if name := re.fullmatch(r"vllm:span_cache_audit_(\w+)_total", sample.name):
+        if name := re.fullmatch(r"vllm:span_cache_audit_(?!shape)(\w+)_total", sample.name):
             found[f"{name[1]}:{sample.labels.get('decoding') or sample.labels['reason']}"] = sample.value
     return +found
 
@@ -349,3 +349,17 @@ def test_the_docs_name_every_counter_and_label():
     assert [
         name for name in (*(one.name for one in FEATURE.metrics), *labels) if f"| `{name}` |" not in page
     ] == []
+
+
+def test_answers_are_also_counted_by_the_shape_of_their_prompt(tiny, reference):
+    shapes = {
+        "question_last": CASE,
+        "question_first": Case.of(text(0, 23), doc(1, 100), doc(2, 77), text(5, 2)),
+        "one_span": Case.of(text(0, 23), doc(1, 200), text(5, 9)),
+    }
+    with engine(tiny("llama"), ON) as llm:
+        for shape, case in shapes.items():
+            case.run(llm, max_tokens=1)
+            same = idle(llm)["same:greedy"]
+            found = [counter(llm, f"audit_shape_{name}", shape=shape) for name in ("requests", "same")]
+            assert found == [1, same]

@@ -58,11 +58,13 @@ def test_no_choice_of_gaps_leaves_fewer_shared_blocks_than_were_counted_on():
             start = spans[-1][1] + rng.randint(1, 9)
             spans.append((start, start + rng.randint(16, 900)))
         spans, length = spans[1:], spans[-1][1] + 5
-        probe = repair.plan_probe(spans, length, rng.choice([0.1, 1, 3]))
+        probe = repair.plan_probe(spans, repair.Asked(spans[-1][1]), rng.choice([0.1, 1, 3]))
         segments = [SplicedSegment(*span, n, rng.randrange(99)) for n, span in enumerate(spans)]
         plan = Plan(length, segments, spans, probe=probe)
         least = sharing.least_shared_blocks(plan, size)
-        chosen = repair.choose_gaps(probe, [rng.random() for _ in range(length)])
+        chosen = repair.choose_gaps(probe, [0.5 * (rng.random() < 0.02) for _ in range(length)])
+        if not chosen:
+            continue
         assert sharing.num_shared_blocks(plan.with_gaps(chosen), size) >= least
         num_with_a_bound += least > 0
     assert num_with_a_bound > 100

@@ -14,7 +14,7 @@ def plan_of(num_spans, span_length, run_length, probed=False):
     spans = [(run_length + number * period, (number + 1) * period) for number in range(num_spans)]
     segments = [SplicedSegment(start, end, number, 0) for number, (start, end) in enumerate(spans)]
     length = num_spans * period + 20
-    probe = repair.plan_probe(spans, length, 1.0)._replace(max_runs=expansion.MAX_PROBED_RUNS)
+    probe = repair.Probe(spans[-1][1], spans, max_runs=expansion.MAX_PROBED_RUNS)
     return Plan(length, segments, spans, probe=probe if probed else None)
 
 

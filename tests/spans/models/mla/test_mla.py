@@ -8,7 +8,6 @@ import pytest
 from tests.spans.helpers import Case, counter, difference, doc, engine, passes, run_all, text
 from tests.spans.test_models import NEAR, backend_of, far, reference_for
 from tests.spans.test_query_aware import CASE, DEBUG, check, repaired
-from vllm_patches.spans.planning import repair
 
 
 def runner_of(llm):
@@ -90,12 +89,9 @@ class TestDeepSeekV3:
     def test_a_probe_chooses_16_runs_where_it_would_choose_more(self, llm, reference, log):
         case = Case.of(text(0, 23), *(doc(seed, 250) for seed in range(4)), text(2, 21))
         output = case.run(llm)
-        probe = repair.plan_probe(case.spans, len(case.tokens), 1.0)
-        scores = reference.attention_received(case.tokens, case.spans, 21).tolist()
-        assert len(repair.choose_gaps(probe, scores)) > 20
-        expected = repair.choose_gaps(probe._replace(max_runs=16), scores)
-        assert repaired(log, case) == {position for run in expected for position in range(*run)}
-        assert count_runs(repaired(log, case)) <= 16
+        expected = reference.repaired_by_default(case.tokens, case.spans, max_runs=16)
+        assert repaired(log, case) == expected > reference.repaired_by_default(case.tokens, case.spans)
+        assert count_runs(expected) <= 16 + len(case.spans) + 1
         assert reference.error(output, case.spans, repaired(log, case)) < 1e-3
 
     def test_a_prompt_whose_runs_would_cost_more_than_it_does_is_exact_and_counted(self, llm, reference):

@@ -5,7 +5,7 @@ from enum import Enum
 
 from vllm_patches.core.settings import Setting
 from vllm_patches.spans.feature import Feature, Metric, on_objects
-from vllm_patches.spans.features.audit.labels import Decoding, Drop
+from vllm_patches.spans.features.audit.labels import Decoding, Drop, Shape
 
 
 def _share(text: str) -> float:
@@ -39,6 +39,10 @@ FEATURE = Feature(
         _metric("audit_same", "Audited answers that exact computation would have given too."),
         _metric("audit_tokens", "Tokens in audited answers."),
         _metric("audit_divergence", "KL divergence in nats, summed over audited tokens."),
+        _metric("audit_shape_requests", "Audited requests, by the shape of their prompt.", "shape", Shape),
+        _metric(
+            "audit_shape_same", "Those whose answers exact computation would have given too.", "shape", Shape
+        ),
         _metric("audit_dropped", "Requests that were chosen for an audit and not checked.", "reason", Drop),
     ],
 )

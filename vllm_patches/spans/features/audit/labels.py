@@ -12,6 +12,14 @@ class Decoding(Enum):
     ADJUSTED = "adjusted"
 
 
+class Shape(Enum):
+    """Where the user's words stand, and how many spans there are."""
+
+    QUESTION_LAST = "question_last"
+    QUESTION_FIRST = "question_first"
+    ONE_SPAN = "one_span"
+
+
 class Drop(Enum):
     QUEUE_FULL = "queue_full"
     BUSY = "busy"

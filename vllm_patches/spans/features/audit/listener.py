@@ -14,12 +14,13 @@ from vllm_patches.spans.engine.request_state import RequestState
 from vllm_patches.spans.fallbacks import FallbackReason
 from vllm_patches.spans.features.audit import AUDIT
 from vllm_patches.spans.features.audit.job import AnswerWithAdapter, Auditing, scores_in, scoring
-from vllm_patches.spans.features.audit.labels import Drop
+from vllm_patches.spans.features.audit.labels import Drop, Shape
 from vllm_patches.spans.features.audit.verdict import NUM_TOP_TOKENS, Sampling, Scores
 from vllm_patches.spans.hooks.engine.adapters import lora_of
 from vllm_patches.spans.hooks.engine.listener import Listener
 from vllm_patches.spans.interfaces import Original
 from vllm_patches.spans.messages import Step
+from vllm_patches.spans.planning import question
 
 # Sampling parameters that change the model's scores if they are true, whatever their value.
 _ADJUSTMENTS = (
@@ -87,6 +88,9 @@ class Auditor(Listener):
         answer = request.all_token_ids[request.num_prompt_tokens :] if recording else ()
         if not recording or not answer or request.status.name == "FINISHED_ERROR":
             return
+        if not state.plan.spliced:
+            # Its probe ended in exact computation, which would only flatter the counts.
+            return
         # The workers sample a token after the audit's last, and need a place for it.
         tokens = request.all_token_ids[: self.scheduler.max_model_len - 1]
         answer = tokens[request.num_prompt_tokens :]
@@ -103,7 +107,12 @@ class Auditor(Listener):
             sampling = self._sampling(request.sampling_params)
             self.queue.add(
                 AnswerWithAdapter(
-                    list(tokens), scores, sampling, lora_request, lambda: versions.version(lora) == version
+                    list(tokens),
+                    scores,
+                    sampling,
+                    self._shape(state),
+                    lora_request,
+                    lambda: versions.version(lora) == version,
                 )
             )
 
@@ -149,6 +158,13 @@ class Auditor(Listener):
         """Pinned adapters hold slots without being in use."""
         self._job.has_pinned_lora = True
         return original(*args, **kwargs)
+
+    def _shape(self, state: RequestState) -> Shape:
+        spans = state.plan.spans
+        if len(spans) == 1:
+            return Shape.ONE_SPAN
+        asked = question.find(state.request.prompt_token_ids, spans, [], self.cache.admission.turns)
+        return Shape.QUESTION_LAST if asked.ends_in_question else Shape.QUESTION_FIRST
 
     def _sampling(self, params: Any) -> Sampling:
         is_adjusted = (

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vllm_patches.spans.engine.pool import BlockTables, Pool
-from vllm_patches.spans.features.audit.labels import Drop
+from vllm_patches.spans.features.audit.labels import Drop, Shape
 from vllm_patches.spans.features.audit.verdict import Sampling, Scores, Verdict
 from vllm_patches.spans.messages import Blocks
 
@@ -31,6 +31,7 @@ class Answer:
     tokens: list[int]
     spliced: Sequence[Scores]
     sampling: Sampling
+    shape: Shape
 
     @property
     def first_scored(self) -> int:
@@ -135,6 +136,10 @@ class AuditQueue:
             totals["divergence"] = verdict.divergence
             decoding = answer.sampling.decoding.value
             self._counts.update({f"audit_{name}:{decoding}": total for name, total in totals.items()})
+            shape = answer.shape.value
+            self._counts.update(
+                {f"audit_shape_{name}:{shape}": totals[name] for name in ("requests", "same")}
+            )
             self._remove_first()
 
     def give_up_blocks(self) -> None:

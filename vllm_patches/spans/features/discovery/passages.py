@@ -24,7 +24,7 @@ from collections.abc import Iterator, Sequence
 from vllm_patches.spans.features.discovery.boundaries import Boundaries, Level
 from vllm_patches.spans.features.discovery.history import Match, Passage
 from vllm_patches.spans.planning.intervals import Interval
-from vllm_patches.spans.planning.repair import MAX_QUESTION_TOKENS
+from vllm_patches.spans.planning.question import USUAL_TOKENS
 
 MIN_TOKENS = 48
 # Between two documents there may be this many tokens that change, such as a number or a score.
@@ -145,7 +145,7 @@ class _Cutter:
     def passages_before_question(self, start: int, end: int, first: int) -> list[Passage]:
         """A new passage is made of the last message only if it is most of what has to be computed."""
         passages = self.passages_in(start, end)
-        question = self._boundaries.num_tokens - MAX_QUESTION_TOKENS
+        question = self._boundaries.num_tokens - USUAL_TOKENS
         if not passages or passages[-1] in self._known or passages[-1].end <= question:
             return passages
         last = passages.pop()

@@ -20,7 +20,7 @@ class PrefillEstimate(Listener):
         stored = {span for span, document in plan.documents.items() if find(document.hashes[-1:])}
         count = sum(one.end - one.start for one in plan.spliced if one.span in stored)
         self._num_stored_tokens[state.request.request_id] = max(
-            count - (plan.probe.budget if plan.probe else 0), 0
+            count - (plan.probe.usual_tokens if plan.probe else 0), 0
         )
 
     def finished(self, state: RequestState) -> None:

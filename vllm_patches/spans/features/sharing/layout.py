@@ -77,13 +77,14 @@ def num_shared_blocks(plan: Plan, block_size: int) -> int:
 def least_shared_blocks(plan: Plan, block_size: int) -> int:
     """How many blocks are shared in the end, whichever gaps a probe chooses.
 
-    If the probe fails, none is. A request that then finds no room is preempted, and resumes as a plain one.
+    If it ends in exact computation, none is. A request that then finds no room is preempted, and resumes as a
+    plain one.
     """
     if not plan.probe:
         return num_shared_blocks(plan, block_size)
-    num_segments = len(plan.spliced) + min(plan.probe.max_runs, plan.probe.budget)
+    num_segments = len(plan.spliced) + plan.probe.max_runs
     # A segment leaves less than a block over at each end.
-    num_private = plan.probe.budget + num_segments * 2 * (block_size - 1)
+    num_private = plan.probe.most_tokens + num_segments * 2 * (block_size - 1)
     return max(sum(one.end - one.start for one in plan.spliced) - num_private, 0) // block_size
 
 

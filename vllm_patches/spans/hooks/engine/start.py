@@ -37,6 +37,7 @@ from vllm_patches.spans.hooks.worker import runner
 from vllm_patches.spans.interfaces import Original
 from vllm_patches.spans.planning.anchor import anchor_tokens
 from vllm_patches.spans.planning.policies import GapPolicy
+from vllm_patches.spans.planning.question import turns_of
 from vllm_patches.spans.planning.rehearsal import Rehearsal
 
 # vLLM's own ways to update the weights. A trainer may bring others, which `workers_were_called` is for.
@@ -130,7 +131,9 @@ def _start(engine: Any, scheduler: interfaces.Scheduler) -> None:
     cache.rehearsal = Rehearsal(policy.probes, has_extra_rows=limit != 0)
     obstacle = obstacle or rehearsal.obstacle_in(reports) or rehearsal.run(engine, cache.rehearsal)
     if not obstacle:
-        _make_ready(cache, policy, _anchor(config.model_config), limit)
+        tokenizer = _tokenizer(config.model_config)
+        _make_ready(cache, policy, _anchor(config.model_config, tokenizer), limit)
+        cache.admission.turns = turns_of(tokenizer)
         engine.model_executor.span_cache = cache
         cache.lost_in_workers = functools.partial(_lost_in_workers, engine.model_executor)
         # The engine's method takes its clients' calls. Those that the engine makes itself go past it.
@@ -221,10 +224,13 @@ def _report(engine: Any, obstacle: Obstacle) -> None:
         raise
 
 
-def _anchor(model_config: Any) -> list[int]:
+def _tokenizer(model_config: Any) -> Any:
     from vllm.tokenizers import cached_tokenizer_from_config
 
-    tokenizer = cached_tokenizer_from_config(model_config)
+    return cached_tokenizer_from_config(model_config)
+
+
+def _anchor(model_config: Any, tokenizer: Any) -> list[int]:
     bos = getattr(tokenizer or model_config.hf_text_config, "bos_token_id", None)
     anchor = anchor_tokens(tokenizer, bos, model_config.max_model_len)
     return anchor if all(0 <= token < model_config.get_vocab_size() for token in anchor) else []

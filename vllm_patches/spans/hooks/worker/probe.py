@@ -83,16 +83,16 @@ class Scorer:
             self._queries[request_id, name] = queries[tokens].clone()
 
     def _score_on_all_ranks(self, request_id: str, step: Step) -> "Tensor":
-        """NaN if any rank fails. That one still joins the sum, for which the others wait."""
+        """NaN if any rank fails. That one still gives its part, for which the others wait."""
         import torch
-        from vllm.distributed import tensor_model_parallel_all_reduce
+        from vllm.distributed import tensor_model_parallel_all_gather
 
         try:
             scores = self._score(request_id, step)
         except Exception as error:
             self.failure = f"{type(error).__name__}: {error}"
             scores = torch.full((step.rows[-1].end,), torch.nan, device=self._runner.device)
-        return tensor_model_parallel_all_reduce(scores)
+        return tensor_model_parallel_all_gather(scores[None], dim=0).amax(0)
 
     def _score(self, request_id: str, step: Step) -> "Tensor":
         import numpy as np
@@ -122,9 +122,10 @@ class Scorer:
             if layer.cache.element_size() == 1:
                 queries = queries * by_query_head(attention._k_scale, attention.num_heads)
             window = _window_of(attention)
-            scores += attention_received(
+            received = attention_received(
                 layer, queries, slots[layer.group], window, angles.get(layer.rope, ())
             )
+            scores = torch.maximum(scores, received)
         return scores
 
 

@@ -28,6 +28,6 @@ def pays(plan: Plan) -> bool:
     expanded = sum(start for start, end in subtract(0, plan.num_prompt_tokens, spliced) if end - start > 1)
     if probe := plan.probe:
         middle = (probe.candidates[0][0] + probe.candidates[-1][1]) // 2
-        expanded = 2 * expanded + min(probe.max_runs, probe.budget // repair.WINDOW) * middle
+        expanded = 2 * expanded + min(probe.max_runs, probe.usual_tokens // repair.HEAD) * middle
     attended = sum((end - start) * (start + end) // 2 for start, end in spliced)
     return expanded / EXPANDED_PER_TOKEN < count_tokens(spliced) + attended / ATTENDED_PER_TOKEN

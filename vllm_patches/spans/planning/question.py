@@ -1,0 +1,114 @@
+"""Finding what a prompt asks for, wherever it stands.
+
+A probe learns what to repair from the attention of the text after the spans. Words that come before a span
+cannot attend to it, so the probe alone repeats them behind the spans. That is the echo:
+
+    prompt    | system | question | span | span             | end of the turn |
+    probe     | system | question | span | span  | question | end of the turn |
+
+The user's words are told from other text by the chat template's own tokens. So chats, bare tokens and
+discovered spans are all treated alike, behind any front end.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from vllm_patches.spans.planning.anchor import ChatTokenizer
+from vllm_patches.spans.planning.intervals import Interval, clip, count_tokens, subtract
+from vllm_patches.spans.planning.repair import Asked
+
+# Fewer tokens than this are a separator or a tag.
+_FEWEST_WORDS = 4
+# With fewer of the user's tokens after the spans, the question is taken to be elsewhere.
+_FEWEST_IN_A_QUESTION = 8
+# Of an echo beside a question, and of a question that is a part of the last span.
+USUAL_TOKENS = 64
+_PLACE = "SPANCACHEPLACE"
+
+
+class Turns(NamedTuple):
+    """The tokens before and after a user's words. Some templates put a tool's result in a user's turn."""
+
+    opening: Sequence[int] = ()
+    closing: Sequence[int] = ()
+    tool_opening: Sequence[int] = ()
+
+
+def turns_of(tokenizer: ChatTokenizer | None) -> Turns:
+    turns = Turns()
+    # There may be no template, or it may refuse these messages, with an error of any type.
+    with contextlib.suppress(Exception):
+        first, second, third, last = _around(tokenizer, "user", "assistant", "user")
+        turns = Turns(_common(first[::-1], third[::-1])[::-1], _common(second, last) or second)
+        before_result = _around(tokenizer, "user", "assistant", "tool")[2]
+        for start in _places(np.array(before_result), turns.opening):
+            if len(before_result) > start + len(turns.opening):
+                turns = turns._replace(tool_opening=before_result[start:])
+    return turns
+
+
+def find(
+    token_ids: Sequence[int], spans: Sequence[Interval], media: Sequence[Interval], turns: Turns
+) -> Asked:
+    length, end = len(token_ids), spans[-1][1]
+    words = [piece for turn in _user_turns(token_ids, turns) for piece in _ends_of(turn, spans)]
+    pieces = clip(words, 0, end)
+    if not words:
+        # The task is in a system prompt, between the spans, or at the end of the last one.
+        pieces, end = _long_enough(subtract(0, end, spans)), min(end, length - USUAL_TOKENS)
+    ends_in_question = not words or count_tokens(clip(words, end, length)) >= _FEWEST_IN_A_QUESTION
+    echo: list[int] = []
+    for piece in reversed(pieces):
+        if (room := USUAL_TOKENS - len(echo)) < _FEWEST_WORDS:
+            break
+        tokens = [token for start, stop in subtract(*piece, media) for token in token_ids[start:stop]]
+        # The question itself is repeated whole, and other words by their beginning and end.
+        if len(tokens) > room and (ends_in_question or len(echo) >= _FEWEST_IN_A_QUESTION):
+            tokens = tokens[: room // 2] + tokens[-(room // 2) :]
+        echo[:0] = tokens
+    return Asked(min(end, length - 1), tuple(echo), ends_in_question)
+
+
+def _user_turns(token_ids: Sequence[int], turns: Turns) -> list[Interval]:
+    """A prompt without the template's tokens is all the user's."""
+    tokens = np.asarray(token_ids if turns.opening else ())
+    openings = np.setdiff1d(_places(tokens, turns.opening), _places(tokens, turns.tool_opening))
+    starts, closings = openings + len(turns.opening), np.r_[_places(tokens, turns.closing), len(token_ids)]
+    ends = np.minimum(
+        closings[np.searchsorted(closings, starts)], np.r_[openings[1:], len(token_ids)][: len(starts)]
+    )
+    return list(zip(starts.tolist(), ends.tolist(), strict=True)) or [(0, len(token_ids))]
+
+
+def _ends_of(turn: Interval, spans: Sequence[Interval]) -> list[Interval]:
+    """Its words before and after its spans. Those between them are labels, or documents that are no spans."""
+    start, end = turn
+    return _long_enough(one for one in subtract(start, end, spans) if one[0] == start or one[1] == end)
+
+
+def _long_enough(pieces: Iterator[Interval]) -> list[Interval]:
+    return [(start, end) for start, end in pieces if end - start >= _FEWEST_WORDS]
+
+
+def _places(tokens: np.ndarray, pattern: Sequence[int]) -> np.ndarray:
+    found = np.arange(len(tokens) - len(pattern) + 1 if pattern else 0)
+    for offset, token in enumerate(pattern):
+        found = found[tokens[found + offset] == token]
+    return found
+
+
+def _around(tokenizer: ChatTokenizer | None, *roles: str) -> list[list[int]]:
+    """The template's tokens before, between and after messages. White space would merge with their text."""
+    if tokenizer is None:
+        raise ValueError("there is no tokenizer")
+    messages = [{"role": role, "content": _PLACE} for role in roles]
+    text = tokenizer.apply_chat_template(messages, tokenize=False)
+    return [list(tokenizer.encode(one.strip(), add_special_tokens=False)) for one in text.split(_PLACE)]
+
+
+def _common(one: list[int], other: list[int]) -> list[int]:
+    differences = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return one[: next(differences, min(len(one), len(other)))]
