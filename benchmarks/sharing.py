@@ -18,13 +18,27 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from benchmarks.speed import DEFAULT, prompt_of, text
 from vllm_patches.bench import modes
 from vllm_patches.bench.engine import Engine
 from vllm_patches.bench.samples import MODEL, REVISION
+from vllm_patches.spans.prompt.builder import Prompt
 
 REQUESTS, DRAWN, DOCUMENTS, BLOCK = 32, 8, 16, 16
-POLICIES: dict[str, modes.Mode] = {"gap 32": 32, "default": DEFAULT}
+POLICIES: dict[str, modes.Mode] = {"gap 32": 32, "default": modes.DEFAULT}
+_random = random.Random(0)
+
+
+def text(length: int) -> list[int]:
+    return [_random.randrange(1000, 30000) for _ in range(length)]
+
+
+def prompt_of(documents: Sequence[list[int]], intro: list[int]) -> Prompt:
+    """The documents in a new order, and a new question of 29 tokens."""
+    tokens, starts = list(intro), []
+    for document in _random.sample(documents, len(documents)):
+        starts.append(len(tokens))
+        tokens += document
+    return Prompt(tokens + text(29), {"span_starts": starts, "cross_span_starts": [len(tokens)]})
 
 
 def small_pool(length: int, answer: int) -> int:

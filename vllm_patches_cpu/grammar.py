@@ -1,4 +1,4 @@
-"""A stand-in for the kernel that applies a grammar. Interpreted, it takes longer than a small model's step."""
+"""A stand-in for the kernel that applies a grammar. Interpreted, it is slower than a small model."""
 
 from typing import Any
 
@@ -21,6 +21,10 @@ class ApplyBitmask:
 
     def __init__(self, kernel: Any) -> None:
         self.kernel = kernel
+
+    def __getattr__(self, name: str) -> Any:
+        """vLLM's CPU platform adjusts the kernel's heuristics."""
+        return getattr(self.kernel, name)
 
     def __getitem__(self, grid: Any) -> "ApplyBitmask":
         return self

@@ -73,13 +73,15 @@ def _keeping_deepseeks_model_type():
 
 def needs_less_effort(model, settings):
     """For a tiny model, unless the names of these variables, options or flags choose a policy."""
-    is_chosen = any(re.search("gap.(policy|length)", name, re.IGNORECASE) for name in settings)
+    is_chosen = any(
+        re.search("gap.(policy|length)|^additional_config$", name, re.IGNORECASE) for name in settings
+    )
     return os.path.isdir(model) and not is_chosen
 
 
-def planned_probe(tokens, spans, effort=EFFORT, turns=None):
+def planned_probe(tokens, spans, effort=EFFORT, turns=None, media=()):
     """For spans that are all long and distinct."""
-    return repair.plan_probe(spans, question.find(tokens, spans, [], turns or question.Turns()), effort)
+    return repair.plan_probe(spans, question.find(tokens, spans, media, turns or question.Turns()), effort)
 
 
 @contextlib.contextmanager

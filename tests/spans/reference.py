@@ -79,13 +79,16 @@ class Reference:
         )
         return output, position
 
+    def _media(self, prompt):
+        return []
+
     def _rotary_positions(self, tokens, spans, position, sequence):
         return position[None]
 
     def repaired_by_default(self, prompt, spans, effort=EFFORT, turns=None, **changes):
         """The positions in spans that the default policy recomputes."""
         in_spans = {position for span in spans for position in range(*span)}
-        if not (probe := planned_probe(prompt, spans, effort, turns)):
+        if not (probe := planned_probe(prompt, spans, effort, turns, self._media(prompt))):
             return {position for head in repair.heads(spans) for position in range(*head)}
         scores = self.attention_received(prompt, spans, probe).tolist()
         gaps = repair.choose_gaps(probe._replace(**changes), scores)

@@ -57,7 +57,7 @@ def serve(model, log, *arguments, **variables):
         env["VLLM_PATCHES_SPAN_CACHE"] = "1"
     env |= gpu.ENVIRONMENT if gpu.enabled else {"VLLM_PATCHES_CPU_PLATFORM": "1"}
     env |= {"VLLM_SERVER_DEV_MODE": "1", **variables}
-    if env.get("VLLM_PATCHES_SPAN_CACHE") == "1" and needs_less_effort(model, [*env, *arguments]):
+    if env.get("VLLM_V1_SPANS_ENABLED") != "0" and needs_less_effort(model, [*env, *arguments]):
         command.append(f'--gap-policy-config={{"effort": {EFFORT}}}')
     with log.open("w") as file:
         process = subprocess.Popen(command, env=env, stdout=file, stderr=file, start_new_session=True)

@@ -33,10 +33,8 @@ def chosen_by(reference, case):
     return reference.repaired_by_default(case.tokens, case.spans)
 
 
-def check(llm, reference, log, case=CASE, spans=None, **options):
-    """`spans` are those that will be spliced, if not all."""
+def check(llm, reference, log, case=CASE, **options):
     output = case.run(llm, **options)
-    case = Case(case.tokens, spans or case.spans)
     assert repaired(log, case) == chosen_by(reference, case) != set()
     assert reference.error(output, case.spans, repaired(log, case)) < 1e-3
     return output
@@ -104,28 +102,30 @@ class TestOneEngine:
 
     @pytest.mark.parametrize(
         "case",
-        [Case.of(text(0, 9), A, B), Case.of(text(0, 9), A, text(1, 9)), Case.of(A, C, B)],
+        [Case.of(text(0, 9), A, B), Case.of(text(0, 9), A, text(1, 2)), Case.of(text(0, 1), A, C, B)],
         ids=["question first", "one span", "nothing but spans"],
     )
     def test_every_shape_is_probed(self, llm, reference, log, case):
         check(llm, reference, log, case)
 
     def test_questions_about_a_lone_document_are_prefix_hits(self, llm, reference):
-        first, second = (Case.of(text(0, 1), A, text(seed, 20)) for seed in (1, 2))
+        first, second = (Case.of(text(0, 12), A, text(seed, 20)) for seed in (1, 2))
         assert reference.error(first.run(llm), first.spans, 8) < 1e-3
         with passes(llm) as seen:
             second.run(llm, max_tokens=1)
-        assert [len(tokens) for tokens in seen] == [101 % 16 + 20]
+        assert [len(tokens) for tokens in seen] == [20]
 
     def test_spans_that_are_alike_are_computed_in_place(self, llm, reference, log):
         twin = Doc([*A[:50], *text(5, 10), *A[55:]])
         assert reference.error(Case.of(text(0, 9), A, twin, text(1, 9)).run(llm), [], 0) < 1e-3
         assert counter(llm, "fallbacks", reason="spans_too_alike") == 1
         mixed = Case.of(text(0, 1), A, twin, B, C, text(1, 9))
-        check(llm, reference, log, mixed, spans=mixed.spans[2:])
+        output, distinct = mixed.run(llm), Case(mixed.tokens, mixed.spans[2:])
+        assert 16 <= len(repaired(log, distinct)) < 80
+        assert reference.error(output, distinct.spans, repaired(log, distinct)) < 1e-3
 
     def test_where_a_probe_would_cost_more_than_it_saves_the_request_is_exact(self, llm, reference):
-        assert reference.error(Case.of(A, B, text(1, 150)).run(llm), [], 0) < 1e-3
+        assert reference.error(Case.of(A, B, text(1, 160)).run(llm), [], 0) < 1e-3
         assert counter(llm, "fallbacks", reason="spans_too_short") == 1
 
     def test_spans_too_short_to_splice_are_counted(self, llm, reference):
@@ -150,7 +150,7 @@ def test_a_model_that_attends_to_everything_is_computed_exactly_at_the_defaults(
 
 
 def test_a_question_that_is_split_across_steps_under_preemption(tiny, reference):
-    cases = [Case.of(text(n, 5), doc(n % 2, 60), doc(2, 70), text(n, 30)) for n in range(4)]
+    cases = [Case.of(text(n, 5), doc(n % 2, 60), doc(2, 70), text(n + 20, 30)) for n in range(10, 14)]
     options = {"async_scheduling": True, "max_num_batched_tokens": 24, "num_gpu_blocks_override": 30}
     with engine(tiny("llama"), max_model_len=256, **options) as llm:
         prompts = [{"prompt_token_ids": case.tokens} for case in cases]

@@ -89,7 +89,7 @@ def test_promise_2_other_requests_stay_exact(llm, reference):
     assert reference.error(other_layout.run(llm, 0), other_layout.spans, 0) < 1e-3
 
 
-@pytest.mark.parametrize(("gap", "spliced"), [(None, 154), (32, 58 + 68)])
+@pytest.mark.parametrize(("gap", "spliced"), [(None, 136), (32, 58 + 68)])
 def test_promise_3_salts_keep_tenants_apart(llm, gap, spliced):
     CASE.run(llm, salt="one")
     shuffled = Case.of(QUESTION, C, A, INTRO)
@@ -225,7 +225,7 @@ def test_prefix_cache_and_span_cache_work_together(llm):
 
 def test_a_query_straight_after_its_warm_up_hits(llm):
     Case.of(A).run(llm, max_tokens=1)
-    assert Case.of(INTRO, A, QUESTION).run(llm).num_cached_tokens == 100 - 32
+    assert Case.of(INTRO, A, QUESTION).run(llm).num_cached_tokens == 100 - 8
 
 
 def test_many_requests_each_equal_their_run_on_an_empty_engine(llm):

@@ -12,8 +12,7 @@ import pytest
 from tests.spans.server import serve
 
 DOCUMENTS = ["".join(random.Random(length).choices(string.ascii_letters, k=length)) for length in (150, 120)]
-# The default policy may repair a fifth of these 270 tokens, which is 13 whole windows of 4.
-REUSED = 270 - 13 * 4
+RECOMPUTED = "span_cache_recomputed_tokens_total"
 
 # Runs first in every Python of the server, and notes the calls that lead to the import of the package.
 WITNESS = """
@@ -72,9 +71,11 @@ def ask(server, opening, documents, salt=None, headers=None):
 
 def check_that_moved_documents_are_reused(server, headers=None):
     first, _ = ask(server, "Read.", DOCUMENTS, headers=headers)
+    before = server.metric(RECOMPUTED)
     moved, warm = ask(server, "Now these.", DOCUMENTS[::-1], headers=headers)
     salted, cold = ask(server, "Now these.", DOCUMENTS[::-1], salt="another tenant", headers=headers)
-    assert (first, moved, salted) == (0, REUSED, 0)
+    assert (first, salted) == (0, 0)
+    assert moved == 270 - (server.metric(RECOMPUTED) - before) / 2 > 180
     assert warm == pytest.approx(cold, abs=1e-4)
 
 

@@ -59,7 +59,9 @@ class Traffic:
             result.req_id_to_index = {name: index for index, name in enumerate(names)}
         for name, step in getattr(output, "span_steps", {}).items():
             if step.question:
-                scores = torch.rand(step.question.end, generator=self._scores)
+                # Peaks that lead to about as much repair as a real question does.
+                draws = torch.rand(step.question.end, generator=self._scores)
+                scores = 0.5 * (draws < min(24 / len(draws), 0.02))
                 result.prompt_logprobs_dict[messages.SCORES_PREFIX + name] = messages.ProbeScores(scores)
         for outputs in scheduler.update_from_output(output, result).values():
             for one in outputs.outputs:

@@ -17,7 +17,7 @@ from vllm_patches.spans.prompt.builder import Prompt
 
 Row = dict[str, Any]
 # Flat, because a Python object for each token of the vocabulary takes longer than a small model's step.
-_WHOLE_DISTRIBUTION = {"logprobs": -1, "flat_logprobs": True, "detokenize": False}
+_WHOLE_DISTRIBUTION: dict[str, Any] = {"logprobs": -1, "flat_logprobs": True, "detokenize": False}
 
 
 @dataclass

@@ -26,6 +26,7 @@ PARTS = [doc(n, length) for n, length in enumerate((1, 12, 28, 33, 44))] + [
 ]
 # One document that begins another, so that sources share blocks.
 PARTS.append(doc(4, 28))
+REFUSALS = ("fallbacks:no_room", "fallbacks:spans_too_short", "fallbacks:spans_too_alike")
 
 
 class Machine(RuleBasedStateMachine):
@@ -105,9 +106,9 @@ class Machine(RuleBasedStateMachine):
             holes = list(zip(edges[::2], edges[1::2], strict=False))
             request.load = (min(loaded, (len(case.tokens) - 1) // 16) * 16, holes, load_async)
             counts = self.scheduler.span_cache.stats.counts
-            before = counts["fallbacks:no_room"] + counts["fallbacks:spans_too_short"]
+            before = sum(counts[reason] for reason in REFUSALS)
             self.scheduler.add_request(request)
-            exact = gap is None or counts["fallbacks:no_room"] + counts["fallbacks:spans_too_short"] > before
+            exact = gap is None or sum(counts[reason] for reason in REFUSALS) > before
             self.sim.expect(request, [] if exact else case.spans, length)
             if name in self.scheduler.span_cache.planner.states:
                 self.approximate.add(name)

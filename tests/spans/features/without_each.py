@@ -13,8 +13,8 @@ def count_reused_tokens(model, folder):
 
     assert vllm_patches.__file__.startswith(folder)
     with engine(model) as llm:
-        Case.of(text(0, 9), doc(1, 100), doc(2, 100), text(3, 9)).run(llm)
-        output = Case.of(text(4, 7), doc(2, 100), doc(1, 100), text(5, 9)).run(llm)
+        Case.of(text(0, 9), doc(1, 120), doc(2, 120), text(3, 9)).run(llm)
+        output = Case.of(text(4, 7), doc(2, 120), doc(1, 120), text(5, 9)).run(llm)
     print("\nreused", os.path.basename(folder), len(FEATURES), output.num_cached_tokens, flush=True)
 
 

@@ -65,7 +65,7 @@ def assert_exact_with_one_warning(llm, name, reference, log):
 
 @pytest.mark.parametrize("name", BY_NAME)
 def test_a_wrapper_replaced_before_the_start(tiny, reference, log, name):
-    with taken_away(name), engine(tiny("llama")) as llm:
+    with taken_away(name), engine(tiny("llama"), additional_config={}) as llm:
         assert_exact_with_one_warning(llm, name, reference, log)
 
 

@@ -8,7 +8,7 @@ import pytest
 import wrapt
 
 import vllm_patches
-from tests.spans.helpers import counter, engine, scheduler_of
+from tests.spans.helpers import EFFORT, counter, engine, scheduler_of
 from tests.spans.offloading import RAM
 from tests.spans.test_query_aware import CASE, chosen_by
 from vllm_patches.core import guards
@@ -74,12 +74,14 @@ def test_only_the_parts_that_declare_it_step_aside_and_the_status_says_which(tar
 def test_without_every_target_but_the_cores_documents_are_still_reused(tiny, reference):
     # The token indices of these tests are one of the APIs, and its part has to stay.
     gone = [target for target in TARGETS if target.part not in ("", "completions")]
-    with renamed(*gone), engine(tiny("llama")) as llm:
+    # The policy's arguments are gone too, so it is given as they would pass it on.
+    policy = {"span_cache_gap_policy": {"config": {"effort": EFFORT}}}
+    with renamed(*gone), engine(tiny("llama"), additional_config=policy) as llm:
         assert set(scheduler_of(llm).span_cache.features) == set()
         CASE.run(llm, salt="stored")
         moved = type(CASE)([9, *CASE.tokens[1:]], CASE.spans)
         output = moved.run(llm, salt="stored")
-    assert output.num_cached_tokens > 200
+    assert output.num_cached_tokens == 267 - len(chosen_by(reference, moved)) > 150
     assert reference.error(output, moved.spans, chosen_by(reference, moved)) < 1e-3
 
 

@@ -78,7 +78,8 @@ def test_labels_between_documents_are_not_echoed_and_words_before_rules_are(toke
     assert asked(tokenizer, chat(tokenizer, ("user", content)))[0] == QUESTION
 
 
-def test_a_long_request_is_echoed_whole_unless_a_question_follows(tokenizer):
+def test_a_request_is_echoed_whole_unless_it_is_very_long_and_a_question_follows(tokenizer):
+    assert asked(tokenizer, chat(tokenizer, ("user", f"{THIRD}\n@\n@\n{QUESTION}")))[0] == THIRD
     request = f"{SECOND} {QUESTION} {THIRD}"
     assert asked(tokenizer, chat(tokenizer, ("user", f"{request}\n@\n@")))[0] == request
     echo = asked(tokenizer, chat(tokenizer, ("user", f"{request}\n@\n@\n{QUESTION}")))[0]

@@ -43,9 +43,11 @@ def test_repair_will_not_do_where_attention_is_spread_over_most_of_the_spans():
     assert chosen(dict.fromkeys(range(100, 400), 0.05)) > set(range(110, 390))
 
 
-def test_only_a_lone_span_behind_a_short_lead_that_asks_nothing_needs_no_probe():
-    assert repair.plan_probe([(20, 900)], repair.Asked(900), 1.0) is None
-    assert repair.plan_probe([(20, 900)], repair.Asked(900, (5, 6, 7, 8)), 1.0).candidates == [(20, 896)]
+def test_only_a_lone_span_behind_a_short_lead_and_before_the_question_needs_no_probe():
+    assert repair.plan_probe([(20, 900)], repair.Asked(900, (5, 6, 7, 8)), 1.0) is None
+    assert repair.plan_probe([(20, 900)], repair.Asked(900, (5, 6, 7, 8), False), 1.0).candidates == [
+        (20, 896)
+    ]
     assert repair.plan_probe([(200, 900)], repair.Asked(900), 1.0)
 
 

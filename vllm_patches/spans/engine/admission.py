@@ -75,6 +75,7 @@ class Admission:
             probe=probe,
             prompt_key=prompt_key,
             tenant=tenant,
+            is_marked=not spans,
             num_exact_blocks=num_exact_blocks,
             num_hash_lookahead_tokens=self.pool.drafting.num_hash_lookahead_tokens,
         )

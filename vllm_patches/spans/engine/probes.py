@@ -77,7 +77,7 @@ class Probes:
         self._repair(state, gaps)
 
     def _chosen_gaps(self, state: RequestState) -> list[Interval]:
-        if (gaps := self._remembered[state.plan.prompt_key]) is None:
+        if (gaps := self._remembered[state.plan.prompt_key]) is None and state.plan.is_marked:
             self._stats.record_fallback(state.request.request_id, FallbackReason.ATTENTION_TOO_SPREAD)
         return gaps or list(state.plan.spans)
 

@@ -22,6 +22,7 @@ class Plan:
     num_exact_blocks: how many of the first blocks keep vLLM's own hashes.
     num_hash_lookahead_tokens: how many tokens after each block its hash covers.
     is_shared: the request reads its sources' whole blocks in place, and copies only the rest.
+    is_marked: the request has asked for its spans.
     may_copy: the pool must have room for a copy of all that is spliced.
     """
 
@@ -37,6 +38,7 @@ class Plan:
     num_exact_blocks: int = 0
     num_hash_lookahead_tokens: int = 0
     is_shared: bool = False
+    is_marked: bool = True
     may_copy: bool = True
 
     @property

@@ -24,8 +24,10 @@ from vllm_patches.spans.planning.repair import Asked
 _FEWEST_WORDS = 4
 # With fewer of the user's tokens after the spans, the question is taken to be elsewhere.
 _FEWEST_IN_A_QUESTION = 8
-# Of an echo beside a question, and of a question that is a part of the last span.
+# Earlier words fill an echo up to this. It is also the length of a question at the end of the last span.
 USUAL_TOKENS = 64
+# Beside a question, a longer text is taken for a document, of which only the ends may ask for anything.
+_LONGEST_REQUEST = 256
 _PLACE = "SPANCACHEPLACE"
 
 
@@ -65,8 +67,9 @@ def find(
         if (room := USUAL_TOKENS - len(echo)) < _FEWEST_WORDS:
             break
         tokens = [token for start, stop in subtract(*piece, media) for token in token_ids[start:stop]]
-        # The question itself is repeated whole, and other words by their beginning and end.
-        if len(tokens) > room and (ends_in_question or len(echo) >= _FEWEST_IN_A_QUESTION):
+        is_latest = len(echo) < _FEWEST_IN_A_QUESTION
+        is_request = is_latest and (len(tokens) <= _LONGEST_REQUEST or not ends_in_question)
+        if len(tokens) > room and not is_request:
             tokens = tokens[: room // 2] + tokens[-(room // 2) :]
         echo[:0] = tokens
     return Asked(min(end, length - 1), tuple(echo), ends_in_question)

@@ -11,7 +11,7 @@ from vllm_patches.spans.planning.intervals import Interval, clip, count_tokens, 
 
 # A model notes where it is in a prompt at the start of each document. Stored spans all have the same note.
 HEAD = 8
-# A lone span behind no more than this, none of it the user's words, has missed too little to need a probe.
+# A lone span behind no more than this, and before the question, has missed too little to need a probe.
 SHORT_LEAD = 64
 # A score spreads to its neighbours, since the answer reads more of a phrase than the question does.
 _SPREAD = [0.7**before for before in range(12, 0, -1)] + [0.6**after for after in range(13)]
@@ -67,7 +67,7 @@ def heads(spans: Sequence[Interval]) -> list[Interval]:
 
 def plan_probe(spans: Sequence[Interval], asked: Asked, effort: float) -> Probe | None:
     """None if the heads will do. They do not depend on the question, so the next one is a prefix hit."""
-    if len(spans) == 1 and spans[0][0] <= SHORT_LEAD and not asked.echo:
+    if len(spans) == 1 and spans[0][0] <= SHORT_LEAD and asked.ends_in_question:
         return None
     question_start = asked.start - len(asked.echo)
     return Probe(question_start, clip(spans, 1, max(question_start, 1)), asked.echo, effort)

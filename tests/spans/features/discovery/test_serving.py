@@ -13,10 +13,12 @@ from tests.spans.server import serve
 
 DOCUMENTS = [prose(number, 140 + 5 * number) for number in range(8)]
 TOOLS = [tool(number) for number in range(8)]
+# The default policy does not splice spans that are as alike as these tools.
+TOOL_GAPS = {"gap_length": 32}
 
 
 def tools(chosen, asked):
-    return {"messages": [user(asked)], "tools": chosen, "tool_choice": "none"}
+    return {"messages": [user(asked)], "tools": chosen, "tool_choice": "none", "vllm_xargs": TOOL_GAPS}
 
 
 @pytest.fixture(scope="module")
@@ -51,9 +53,8 @@ def send_marked(server, salt, tokens, entries):
         # Its first and last tokens may have merged with their neighbours.
         starts.append(next(index for index, end in enumerate(ends) if end > first + len(whole.split()[0])))
         stops.append(next(index for index, end in enumerate(ends) if end >= first + len(whole) - 3))
-    return send(server, salt, prompt=tokens, vllm_xargs={"span_starts": starts, "cross_span_starts": stops})[
-        0
-    ]
+    keys = {"span_starts": starts, "cross_span_starts": stops} | (TOOL_GAPS if entries[0] in TOOLS else {})
+    return send(server, salt, prompt=tokens, vllm_xargs=keys)[0]
 
 
 @pytest.mark.parametrize("layout", [traffic.numbered, traffic.documents_field, tools, traffic.plain_text])

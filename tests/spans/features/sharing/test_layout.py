@@ -56,13 +56,13 @@ def test_no_choice_of_gaps_leaves_fewer_shared_blocks_than_were_counted_on():
         size, spans = rng.choice([4, 16, 64]), [(0, 0)]
         for _ in range(rng.randint(2, 6)):
             start = spans[-1][1] + rng.randint(1, 9)
-            spans.append((start, start + rng.randint(16, 900)))
+            spans.append((start, start + rng.randint(16, 3000)))
         spans, length = spans[1:], spans[-1][1] + 5
         probe = repair.plan_probe(spans, repair.Asked(spans[-1][1]), rng.choice([0.1, 1, 3]))
         segments = [SplicedSegment(*span, n, rng.randrange(99)) for n, span in enumerate(spans)]
         plan = Plan(length, segments, spans, probe=probe)
         least = sharing.least_shared_blocks(plan, size)
-        chosen = repair.choose_gaps(probe, [0.5 * (rng.random() < 0.02) for _ in range(length)])
+        chosen = repair.choose_gaps(probe, [0.5 * (rng.random() < 0.01) for _ in range(length)])
         if not chosen:
             continue
         assert sharing.num_shared_blocks(plan.with_gaps(chosen), size) >= least

@@ -87,7 +87,7 @@ class TestOneEngine:
 
     def test_the_same_span_twice_in_a_prompt_is_read_at_both_places(self, llm, reference):
         case = Case.of(text(0, 7), C, text(1, 3), C, text(2, 9))
-        assert reference.error(case.run(llm, max_tokens=20), case.spans) < 1e-3
+        assert reference.error(case.run(llm, 32, max_tokens=20), case.spans, 32) < 1e-3
 
     def test_a_probe_repairs_what_the_reference_attends_to_and_then_equals_it_and_copying(
         self, llm, reference, log

@@ -234,7 +234,7 @@ def test_the_audit_checks_text_under_mrope_and_says_that_it_skips_images(folder,
         before = audited()
         WithImages.of(text(0, 23), A, picture(1), text(2, 9)).run(llm)
         # Behind the anchor itself, a span's stored KV is exact.
-        Case.of(scheduler_of(llm).span_cache.admission.anchor, B, text(2, 9)).run(llm)
+        Case.of(scheduler_of(llm).span_cache.admission.anchor, B, text(2, 9)).run(llm, 32)
         idle(llm)
         found = audited() - before
     assert found.pop("divergence:greedy", 0) < 1e-5

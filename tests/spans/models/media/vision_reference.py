@@ -23,6 +23,9 @@ class VisionReference(Reference):
     def _run(self, *args, **options):
         return super()._run(*args, **options, **self._inputs)
 
+    def _media(self, prompt):
+        return [(place, place + 1) for place, token in enumerate(prompt) if token in (IMAGE, VIDEO)]
+
     def _rotary_positions(self, tokens, spans, position, sequence):
         if not hasattr(self.model.model, "get_rope_index"):
             return position[None]

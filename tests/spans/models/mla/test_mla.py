@@ -87,7 +87,7 @@ class TestDeepSeekV3:
         check(llm, reference, log, Case([*CASE.tokens[:-21], 77], CASE.spans))
 
     def test_a_probe_chooses_16_runs_where_it_would_choose_more(self, llm, reference, log):
-        case = Case.of(text(0, 23), *(doc(seed, 250) for seed in range(4)), text(2, 21))
+        case = Case.of(text(0, 23), *(doc(seed, 450) for seed in range(4)), text(2, 21))
         output = case.run(llm)
         expected = reference.repaired_by_default(case.tokens, case.spans, max_runs=16)
         assert repaired(log, case) == expected > reference.repaired_by_default(case.tokens, case.spans)

@@ -19,7 +19,7 @@ def test_in_low_precision_it_is_as_close_to_the_reference_as_stock_is_to_its_own
         run_all(llm, [Case(case.tokens[:-1], []) for case in cases], marked=False, max_tokens=1)
         stock = run_all(llm, cases, marked=False, max_tokens=1)
         CASE.run(llm)
-        assert [counter(llm, name) for name in ("fallbacks", "failed_probes", "probed_tokens")] == [0, 0, 23]
+        assert [counter(llm, name) for name in ("fallbacks", "failed_probes", "probed_tokens")] == [0, 0, 46]
     rounding = sum(reference.error(output, [], 0) for output in stock)
     error = sum(reference.error(output, case.spans, 0) for output, case in zip(spliced, cases, strict=True))
     # Spliced keys are rounded twice.
