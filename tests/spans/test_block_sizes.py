@@ -48,7 +48,7 @@ def test_query_aware_repairs_what_the_reference_attends_to_and_the_audit_is_exac
 
 
 def test_a_pool_so_small_that_requests_are_preempted_changes_no_result(tiny):
-    cases = [Case.of(text(n, 5 + 3 * n), doc(n % 3 + 20, 60), doc(9, 55), text(n + 10, 9)) for n in range(5)]
+    cases = [Case.of(text(n, 1 + 2 * n), doc(n % 3 + 20, 45), doc(9, 40), text(n + 10, 9)) for n in range(5)]
     options = {"num_gpu_blocks_override": 60, "max_model_len": 420, "max_num_batched_tokens": 96}
     with engine(tiny("gemma4"), async_scheduling=True, **options) as llm:
         outputs = run_all(llm, cases, max_tokens=260)

@@ -99,3 +99,8 @@ def test_without_a_template_all_the_text_before_the_spans_is_echoed():
 
 def test_an_image_is_not_echoed():
     assert question.find(range(100), [(12, 90)], [(3, 9)], question.Turns()).echo == (0, 1, 2, 9, 10, 11)
+
+
+def test_beside_a_question_what_was_sent_before_is_echoed_only_by_its_ends():
+    new, repeated = (question.find(range(400), [(200, 380)], [], question.Turns(), n).echo for n in (0, 192))
+    assert (new, repeated) == ((*range(200),), (*range(32), *range(168, 200)))

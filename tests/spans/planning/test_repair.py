@@ -38,6 +38,12 @@ def test_a_long_question_needs_a_higher_score():
     assert chosen({200: 0.15}, length=1100) == HEADS != chosen({200: 0.15})
 
 
+def test_a_question_that_is_only_echoed_needs_a_lower_score():
+    scores = [0.1 * (position == 200) for position in range(1016)]
+    own, echoed = (repair.Probe(1000, SPANS, ends_in_question=is_last) for is_last in (True, False))
+    assert repair.choose_gaps(own, scores) == repair.heads(SPANS) != repair.choose_gaps(echoed, scores)
+
+
 def test_repair_will_not_do_where_attention_is_spread_over_most_of_the_spans():
     assert chosen({}, background=0.05) is None
     assert chosen(dict.fromkeys(range(100, 400), 0.05)) > set(range(110, 390))

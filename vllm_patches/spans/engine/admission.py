@@ -33,8 +33,13 @@ class Admission:
     lora_versions: LoraVersions = field(default_factory=LoraVersions)
     adapters: LoadedAdapters = field(default_factory=LoadedAdapters)
 
-    def admit(self, request: Request, spans: Sequence[markers.Marked] = ()) -> Plan | None:
-        """None for a request with nothing to splice. `spans` take the place of any that it marks."""
+    def admit(
+        self, request: Request, spans: Sequence[markers.Marked] = (), num_repeated: int = 0
+    ) -> Plan | None:
+        """None for a request with nothing to splice. `spans` take the place of any that it marks.
+
+        Whoever found those may also know that the prompt's first `num_repeated` tokens were sent before.
+        """
         found = self._read_markers(request)
         if spans:
             found = markers.Markers(list(spans), found.gap_length)
@@ -45,7 +50,7 @@ class Admission:
         if any(media.within(request.media, span.start, span.end) for span in found.spans):
             raise Fallback(FallbackReason.MULTIMODAL)
         policy = self.policy if found.gap_length is None else SpanAware(found.gap_length)
-        marked, segments, probe = self._choose_segments(policy, request, found.spans)
+        marked, segments, probe = self._choose_segments(policy, request, found.spans, num_repeated)
         if not segments and found.gap_length is None and type(policy) in BUILT_IN.values():
             raise Fallback(FallbackReason.SPANS_TOO_SHORT)
         if not segments:
@@ -108,12 +113,12 @@ class Admission:
         return [Document([*self.anchor, *text], tenant, block_size, anchor, lookahead) for text in texts]
 
     def _choose_segments(
-        self, policy: GapPolicy, request: Request, marked: Sequence[markers.Marked]
+        self, policy: GapPolicy, request: Request, marked: Sequence[markers.Marked], num_repeated: int
     ) -> tuple[Sequence[markers.Marked], list[SplicedSegment], repair.Probe | None]:
         """Also returns the spans that the segments refer to."""
         length, num_unshared = request.num_prompt_tokens, len(self.anchor) % self.pool.block_size
         if policy.probes:
-            marked, probe = self._plan_probe(policy, request, marked)
+            marked, probe = self._plan_probe(policy, request, marked, num_repeated)
             if probe:
                 return (
                     marked,
@@ -128,7 +133,7 @@ class Admission:
         return marked, paying, None
 
     def _plan_probe(
-        self, policy: GapPolicy, request: Request, marked: Sequence[markers.Marked]
+        self, policy: GapPolicy, request: Request, marked: Sequence[markers.Marked], num_repeated: int
     ) -> tuple[Sequence[markers.Marked], repair.Probe | None]:
         """Also returns the spans that are left. One that is short, or like other text, is plain text."""
         prompt, num_unshared = request.prompt_token_ids, len(self.anchor) % self.pool.block_size
@@ -139,7 +144,9 @@ class Admission:
         if not distinct:
             raise Fallback(FallbackReason.SPANS_TOO_ALIKE)
         # Spans that are too alike are still not the user's words.
-        asked = question.find(prompt, _places(long), [one[:2] for one in request.media], self.turns)
+        asked = question.find(
+            prompt, _places(long), [one[:2] for one in request.media], self.turns, num_repeated
+        )
         probe = policy.plan_probe(_places(distinct), asked)
         if probe and costs.tokens_saved(probe.candidates, probe, len(prompt)) <= 0:
             raise Fallback(

@@ -33,9 +33,9 @@ class Events:
     def reason_to_run_exactly(self, request: Request) -> FallbackReason | None:
         return None
 
-    def find_spans(self, request: interfaces.Request, admit: Callable[[Sequence[Marked]], bool]) -> bool:
-        """A feature may choose any request's spans. It then passes them to `admit`, which tells whether they
-        will be spliced, and returns True."""
+    def find_spans(self, request: interfaces.Request, admit: Callable[[Sequence[Marked], int], bool]) -> bool:
+        """A feature may choose any request's spans. It then passes them to `admit`, with how many of the
+        first tokens it has seen before, and returns True. `admit` tells whether they will be spliced."""
         return False
 
     def planned(self, plan: Plan, request: Request) -> Plan:

@@ -53,8 +53,13 @@ def turns_of(tokenizer: ChatTokenizer | None) -> Turns:
 
 
 def find(
-    token_ids: Sequence[int], spans: Sequence[Interval], media: Sequence[Interval], turns: Turns
+    token_ids: Sequence[int],
+    spans: Sequence[Interval],
+    media: Sequence[Interval],
+    turns: Turns,
+    num_repeated: int = 0,
 ) -> Asked:
+    """The first `num_repeated` tokens are known to have been sent before, so they are hardly the question."""
     length, end = len(token_ids), spans[-1][1]
     words = [piece for turn in _user_turns(token_ids, turns) for piece in _ends_of(turn, spans)]
     pieces = clip(words, 0, end)
@@ -68,7 +73,8 @@ def find(
             break
         tokens = [token for start, stop in subtract(*piece, media) for token in token_ids[start:stop]]
         is_latest = len(echo) < _FEWEST_IN_A_QUESTION
-        is_request = is_latest and (len(tokens) <= _LONGEST_REQUEST or not ends_in_question)
+        is_new = piece[1] - num_repeated > room // 2
+        is_request = is_latest and (not ends_in_question or (is_new and len(tokens) <= _LONGEST_REQUEST))
         if len(tokens) > room and not is_request:
             tokens = tokens[: room // 2] + tokens[-(room // 2) :]
         echo[:0] = tokens

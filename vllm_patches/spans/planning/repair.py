@@ -17,6 +17,8 @@ SHORT_LEAD = 64
 _SPREAD = [0.7**before for before in range(12, 0, -1)] + [0.6**after for after in range(13)]
 # The score that is worth repairing, for a question of 16 tokens. The best of more tokens is higher by chance.
 _THRESHOLD, _GROWTH, _QUESTION_TOKENS = 0.028, 0.3, (16, 128)
+# An echo also attends to its own first copy, and so less to the spans.
+_THRESHOLD_SHARE_OF_ECHO = 0.7
 # A question that needs more of the spliced tokens than this is computed exactly.
 MAX_SHARE = 0.5
 # What a question usually needs beside the heads, but at most this share. Costs are estimated with it.
@@ -39,7 +41,7 @@ class Asked(NamedTuple):
 class Probe(NamedTuple):
     """
     question_start: the tokens from here to the prompt's end are the question. The first are `echo`, in the
-        place of the prompt's own.
+        place of the prompt's own. Unless the prompt `ends_in_question`, they are what it asks.
     candidates: what the probe splices, among which the gaps are chosen.
     effort: scales how many tokens are chosen by their scores.
     max_runs: the most by which the gaps may add to the number of spliced stretches.
@@ -48,6 +50,7 @@ class Probe(NamedTuple):
     question_start: int
     candidates: Sequence[Interval]
     echo: tuple[int, ...] = ()
+    ends_in_question: bool = True
     effort: float = 1.0
     max_runs: int = MAX_RUNS
 
@@ -70,7 +73,9 @@ def plan_probe(spans: Sequence[Interval], asked: Asked, effort: float) -> Probe 
     if len(spans) == 1 and spans[0][0] <= SHORT_LEAD and asked.ends_in_question:
         return None
     question_start = asked.start - len(asked.echo)
-    return Probe(question_start, clip(spans, 1, max(question_start, 1)), asked.echo, effort)
+    return Probe(
+        question_start, clip(spans, 1, max(question_start, 1)), asked.echo, asked.ends_in_question, effort
+    )
 
 
 def choose_gaps(probe: Probe, scores: Sequence[float]) -> list[Interval] | None:
@@ -87,6 +92,7 @@ def choose_gaps(probe: Probe, scores: Sequence[float]) -> list[Interval] | None:
     )
     num_asking = np.clip(len(scores) - probe.question_start, *_QUESTION_TOKENS)
     threshold = _THRESHOLD * (num_asking / _QUESTION_TOKENS[0]) ** _GROWTH
+    threshold *= 1 if probe.ends_in_question else _THRESHOLD_SHARE_OF_ECHO
     count = round(probe.effort * np.count_nonzero(smooth > threshold))
     is_open[np.argsort(-smooth, kind="stable")[:count]] = False
     edges = np.flatnonzero(np.diff(is_open, prepend=False, append=False)).reshape(-1, 2).tolist()

@@ -28,7 +28,7 @@ class Discovery(Listener):
     def announcement(self) -> str:
         return "text that repeats is reused without markers"
 
-    def find_spans(self, request: interfaces.Request, admit: Callable[[Sequence[Marked]], bool]) -> bool:
+    def find_spans(self, request: interfaces.Request, admit: Callable[[Sequence[Marked], int], bool]) -> bool:
         """The index learns nothing of a request that is not discovery's business."""
         adapter, admission = RequestAdapter(request, self.scheduler), self.cache.admission
         if request.sampling_params is None or admission.reason_to_run_exactly(adapter):
@@ -50,7 +50,7 @@ class Discovery(Listener):
             admission.tenant(adapter), adapter.prompt_token_ids, prefix_hit, adapter.media, given.spans
         )
         sighting = self.index.see(prompt, admission.policy if given.gap_length is None else None)
-        self.index.record(sighting, is_spliced=bool(sighting.spans) and admit(sighting.spans))
+        self.index.record(sighting, is_spliced=bool(sighting.spans) and admit(sighting.spans, prefix_hit))
         return True
 
     def document_added(self, tenant: bytes, text: Sequence[int]) -> None:

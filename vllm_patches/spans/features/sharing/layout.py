@@ -75,16 +75,17 @@ def num_shared_blocks(plan: Plan, block_size: int) -> int:
 
 
 def least_shared_blocks(plan: Plan, block_size: int) -> int:
-    """How many blocks are shared in the end, whichever gaps a probe chooses.
+    """How many blocks are shared in the end, unless a probe chooses over twice the usual tokens.
 
-    If it ends in exact computation, none is. A request that then finds no room is preempted, and resumes as a
-    plain one.
+    A request that then finds no room is preempted, and copies its spans if it still has none.
     """
     if not plan.probe:
         return num_shared_blocks(plan, block_size)
     num_segments = len(plan.spliced) + plan.probe.max_runs
     # A segment leaves less than a block over at each end.
-    num_private = plan.probe.most_tokens + num_segments * 2 * (block_size - 1)
+    num_private = min(2 * plan.probe.usual_tokens, plan.probe.most_tokens) + num_segments * 2 * (
+        block_size - 1
+    )
     return max(sum(one.end - one.start for one in plan.spliced) - num_private, 0) // block_size
 
 

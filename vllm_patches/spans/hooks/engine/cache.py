@@ -110,12 +110,12 @@ class SpanCache:
         except Fallback as fallback:
             self.stats.record_fallback(request.request_id, fallback.reason, fallback.__cause__)
 
-    def _admit_quietly(self, request: interfaces.Request, spans: Sequence[Marked]) -> bool:
+    def _admit_quietly(self, request: interfaces.Request, spans: Sequence[Marked], num_repeated: int) -> bool:
         """The request has not asked for these spans, so if it runs exactly, that is neither counted nor
         logged."""
         adapter = RequestAdapter(request, self.scheduler)
         with contextlib.suppress(Fallback):
-            if not self._look_for_obstacle() and (plan := self.admission.admit(adapter, spans)):
+            if not self._look_for_obstacle() and (plan := self.admission.admit(adapter, spans, num_repeated)):
                 self._add_plan(adapter, plan)
                 return True
         return False
