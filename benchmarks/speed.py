@@ -116,7 +116,7 @@ def main() -> int:
     store(engine, sets.generate("look-alike", 1, arguments.seed, 8, 500))
     chosen, options = arguments.parts or parts, (arguments.repeats, arguments.seed)
     if "latency" in chosen:
-        latency(engine, "look-alike", {DEFAULT: (1.0, 7)}, *options)
+        latency(engine, "look-alike", {DEFAULT: (1.1, 7)}, *options)
         latency(engine, "question-first", {DEFAULT: (0, 5)}, *options)
     if "gaps" in chosen:
         latency(engine, "look-alike", {32: (1.1, 8.5), 16: (0, 0), 0: (0, 25)}, *options)

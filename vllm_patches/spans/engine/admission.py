@@ -120,11 +120,8 @@ class Admission:
         if policy.probes:
             marked, probe = self._plan_probe(policy, request, marked, num_repeated)
             if probe:
-                return (
-                    marked,
-                    spliced_segments(marked, [(probe.question_start, length)], length, len(self.anchor)),
-                    probe,
-                )
+                question_place = (probe.question_start, length)
+                return marked, spliced_segments(marked, [question_place], length, len(self.anchor)), probe
         gaps = self._choose_gaps(policy, request, _places(marked))
         segments = spliced_segments(marked, gaps, length, len(self.anchor))
         paying = costs.segments_that_pay(segments, marked, num_unshared)

@@ -19,7 +19,7 @@ def are_distinct(token_ids: Sequence[int], spans: Sequence[Interval]) -> list[bo
     """For each span, whether few of its phrases are also in another span or in the text around them."""
     # A longer prompt has more phrases that repeat by chance, so its phrases are longer.
     width = 3 + int(math.log(max(len(token_ids) / 1000, 1), 16))
-    tokens = np.asarray(token_ids, np.uint64)
+    tokens = np.asarray(token_ids, np.int64).view(np.uint64)
     count = max(len(tokens) - width + 1, 0)
     phrases = np.zeros(count, np.uint64)
     for offset in range(width):
