@@ -58,7 +58,7 @@ def test_a_good_server_passes(examine, options, differences, evidence):
 def test_answers_that_are_lost_in_some_shapes_fail_and_the_shapes_are_named(examine):
     failure = examine(fault="loses a question before the spans").only_failure()
     assert failure["name"] == "answers"
-    assert "question last 6 and 6; question first 0 and 6; tool result 0 and 6" in failure["detail"]
+    assert "last 6 (6 without spans); question first 0 (6 without spans); tool result 0" in failure["detail"]
 
 
 def test_discovery_does_not_splice_the_exact_reference(examine):

@@ -57,7 +57,7 @@ class FallbackReason(Enum):
     )
     SPANS_TOO_ALIKE = (
         "The spans repeat much of each other or of the other text, as records, tables and versions of a file "
-        "do. Spliced, they would be mixed up."
+        "do. Spliced, they would be mixed up. Mark a fixed set of them as one span."
     )
     ATTENTION_TOO_SPREAD = "The probe found that the question needs over half of the spans' tokens repaired."
     PROMPT_LOGPROBS = "The request asks for the prompt's log-probabilities, which need every token."

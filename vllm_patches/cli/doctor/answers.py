@@ -38,8 +38,8 @@ def stay_right(server: Server) -> Check:
             obstacles.append(problem.cause.rstrip("."))
     if not exact:
         return Check("answers", "skip", f"No shape of prompt could be judged: {obstacles[0]}.")
-    counts = "; ".join(f"{shape} {spliced[shape]} and {exact[shape]}" for shape in exact)
-    detail = f"Right answers of {QUESTIONS}, with spans and without: {counts}."
+    counts = "; ".join(f"{shape} {spliced[shape]} ({exact[shape]} without spans)" for shape in exact)
+    detail = f"Right answers of {QUESTIONS}: {counts}."
     if left_out := [shape for shape in SHAPES.values() if shape not in exact]:
         detail += f" Not judged: {', '.join(left_out)}."
     figures: dict[str, float] = {
