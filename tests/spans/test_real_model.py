@@ -53,6 +53,14 @@ class TestSmolLM:
         assert counter(llm, "recomputed_tokens") - before == len(chosen) < 0.4 * len(case.tokens)
         assert reference.error(output, case.spans, chosen) < 1e-3
 
+    def test_text_that_its_tokenizer_breaks_into_fragments_is_exact_and_counted(self, llm):
+        from vllm import SamplingParams
+
+        for name, count in (("look-alike-german", 0), ("look-alike-chinese", 1)):
+            prompt = prompts.build(llm.get_tokenizer(), *sets.generate(name, 1, documents=2))
+            llm.generate(prompt.token_ids, SamplingParams(max_tokens=1, extra_args=prompt.extra_args))
+            assert counter(llm, "fallbacks", reason="text_in_fragments") == count
+
     def test_llm_chat_shares_sources_with_build_prompt(self, llm):
         from vllm import SamplingParams
 

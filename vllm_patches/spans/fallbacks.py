@@ -59,6 +59,10 @@ class FallbackReason(Enum):
         "The spans repeat much of each other or of the other text, as records, tables and versions of a file "
         "do. Spliced, they would be mixed up. Mark a fixed set of them as one span."
     )
+    TEXT_IN_FRAGMENTS = (
+        "The model's tokenizer needs more tokens than characters for the spans, as some do for Chinese. "
+        "Answers from such text are often near ties, which splicing would tip."
+    )
     ATTENTION_TOO_SPREAD = "The probe found that the question needs over half of the spans' tokens repaired."
     PROMPT_LOGPROBS = "The request asks for the prompt's log-probabilities, which need every token."
     SKIP_READING_PREFIX_CACHE = "The request asks not to read the prefix cache."

@@ -12,7 +12,7 @@ from vllm_patches.spans.engine.lora_versions import LoraVersions
 from vllm_patches.spans.engine.pool import Pool
 from vllm_patches.spans.engine.tenants import LoadedAdapters, Tenant
 from vllm_patches.spans.fallbacks import Fallback, FallbackReason
-from vllm_patches.spans.planning import costs, intervals, likeness, media, question, repair
+from vllm_patches.spans.planning import costs, fragments, intervals, likeness, media, question, repair
 from vllm_patches.spans.planning.intervals import Interval
 from vllm_patches.spans.planning.keys import Document
 from vllm_patches.spans.planning.plan import Plan
@@ -30,6 +30,7 @@ class Admission:
     vocab_size: int
     listeners: Collection[Events] = ()
     turns: question.Turns = field(default_factory=question.Turns)
+    decode: fragments.Decode | None = None
     lora_versions: LoraVersions = field(default_factory=LoraVersions)
     adapters: LoadedAdapters = field(default_factory=LoadedAdapters)
 
@@ -137,6 +138,8 @@ class Admission:
         long = [span for span in marked if costs.pays(span, span.end - span.start, num_unshared)]
         if not long:
             raise Fallback(FallbackReason.SPANS_TOO_SHORT)
+        if self.decode and fragments.is_in_fragments(prompt, _places(long), self.decode):
+            raise Fallback(FallbackReason.TEXT_IN_FRAGMENTS)
         distinct = list(itertools.compress(long, likeness.are_distinct(prompt, _places(long))))
         if not distinct:
             raise Fallback(FallbackReason.SPANS_TOO_ALIKE)

@@ -134,6 +134,7 @@ def _start(engine: Any, scheduler: interfaces.Scheduler) -> None:
         tokenizer = _tokenizer(config.model_config)
         _make_ready(cache, policy, _anchor(config.model_config, tokenizer), limit)
         cache.admission.turns = turns_of(tokenizer)
+        cache.admission.decode = tokenizer.decode if tokenizer else None
         engine.model_executor.span_cache = cache
         cache.lost_in_workers = functools.partial(_lost_in_workers, engine.model_executor)
         # The engine's method takes its clients' calls. Those that the engine makes itself go past it.
