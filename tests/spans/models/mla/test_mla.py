@@ -87,12 +87,14 @@ class TestDeepSeekV3:
         check(llm, reference, log, Case([*CASE.tokens[:-21], 77], CASE.spans))
 
     def test_a_probe_joins_the_runs_that_are_over_the_limit(self, llm, reference, log, monkeypatch):
-        monkeypatch.setattr("vllm_patches.spans.models.mla.expansion.MAX_PROBED_RUNS", 2)
+        monkeypatch.setattr("vllm_patches.spans.models.mla.expansion.MAX_PROBED_RUNS", 12)
+        # This model's attention is so even that no token of a long prompt would be chosen.
+        monkeypatch.setattr("vllm_patches.spans.planning.repair._THRESHOLD", 0)
         case = Case.of(text(0, 23), *(doc(seed, 250) for seed in range(4)), text(2, 21))
         output = case.run(llm)
-        expected = reference.repaired_by_default(case.tokens, case.spans, max_runs=2)
+        expected = reference.repaired_by_default(case.tokens, case.spans, max_runs=12)
         assert repaired(log, case) == expected > reference.repaired_by_default(case.tokens, case.spans)
-        assert count_runs(expected) <= 2 + len(case.spans) + 1
+        assert count_runs(expected) <= 12 + len(case.spans) + 1
         assert reference.error(output, case.spans, repaired(log, case)) < 1e-3
 
     def test_a_prompt_whose_runs_would_cost_more_than_it_does_is_exact_and_counted(self, llm, reference):
