@@ -36,6 +36,7 @@ def compare(
     engine: Engine, examples: Sequence[Example], compared: Sequence[Policy | int], timed: int, batch: int
 ) -> list[Row]:
     """A row for stock vLLM, and one for each of `compared`. Nothing is timed if `timed` is 0."""
+    # A prompt that is too long is refused before anything is timed.
     _prompts(engine, examples)
     seconds = _times(engine, examples[:timed], compared)
     stock = answer(engine, examples, None, batch, timed=bool(timed))

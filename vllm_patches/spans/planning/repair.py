@@ -17,7 +17,7 @@ SHORT_LEAD = 64
 _SPREAD = [0.7**before for before in range(12, 0, -1)] + [0.6**after for after in range(13)]
 # The score that is worth repairing, for a question of 16 tokens. The best of more tokens is higher by chance.
 _THRESHOLD, _GROWTH, _QUESTION_TOKENS = 0.028, 0.3, (16, 128)
-# An echo also attends to its own first copy, and so less to the spans.
+# An echoed question scores lower, and at the full threshold it loses answers.
 _THRESHOLD_SHARE_OF_ECHO = 0.7
 # A question that needs more of the spliced tokens than this is computed exactly.
 MAX_SHARE = 0.5
