@@ -49,6 +49,14 @@ def test_repair_will_not_do_where_attention_is_spread_over_most_of_the_spans():
     assert chosen(dict.fromkeys(range(100, 400), 0.05)) > set(range(110, 390))
 
 
+def test_a_model_that_scores_everything_higher_gets_a_bounded_repair():
+    generator = random.Random(0)
+    by_sentence = [generator.lognormvariate(-4, 1.3) for _ in range(34)]
+    scores = {position: by_sentence[position // 30] for position in range(1000)}
+    two, eight = (chosen({key: factor * score for key, score in scores.items()}) for factor in (2, 8))
+    assert two == eight is not None
+
+
 def test_only_a_lone_span_behind_a_short_lead_and_before_the_question_needs_no_probe():
     assert repair.plan_probe([(20, 900)], repair.Asked(900, (5, 6, 7, 8)), 1.0) is None
     assert repair.plan_probe([(20, 900)], repair.Asked(900, (5, 6, 7, 8), False), 1.0).candidates == [

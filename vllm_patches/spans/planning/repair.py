@@ -19,6 +19,9 @@ _SPREAD = [0.7**before for before in range(12, 0, -1)] + [0.6**after for after i
 _THRESHOLD, _GROWTH, _QUESTION_TOKENS = 0.028, 0.3, (16, 128)
 # An echoed question scores lower, and at the full threshold it loses answers.
 _THRESHOLD_SHARE_OF_ECHO = 0.7
+# A model with more heads scores everything higher. So the threshold is at least the scores' sum over this,
+# times the fourth root of their number, but never so high that it leaves out more than that share of the sum.
+_SUM_OVER_THRESHOLD, _MOST_LEFT_OUT = 175, 0.4
 # A question that needs more of the spliced tokens than this is computed exactly.
 MAX_SHARE = 0.5
 # What a question usually needs beside the heads, but at most this share. Costs are estimated with it.
@@ -93,8 +96,11 @@ def choose_gaps(probe: Probe, scores: Sequence[float]) -> list[Interval] | None:
     num_asking = np.clip(len(scores) - probe.question_start, *_QUESTION_TOKENS)
     threshold = _THRESHOLD * (num_asking / _QUESTION_TOKENS[0]) ** _GROWTH
     threshold *= 1 if probe.ends_in_question else _THRESHOLD_SHARE_OF_ECHO
-    count = round(probe.effort * np.count_nonzero(smooth > threshold))
-    is_open[np.argsort(-smooth, kind="stable")[:count]] = False
+    best_first = np.argsort(-smooth, kind="stable")
+    relative = smooth.sum() / (_SUM_OVER_THRESHOLD * max(np.count_nonzero(is_open), 1) ** 0.25)
+    num_covering = np.searchsorted(smooth[best_first].cumsum(), (1 - _MOST_LEFT_OUT) * smooth.sum())
+    count = min(np.count_nonzero(smooth > threshold), max(np.count_nonzero(smooth > relative), num_covering))
+    is_open[best_first[: round(probe.effort * count)]] = False
     edges = np.flatnonzero(np.diff(is_open, prepend=False, append=False)).reshape(-1, 2).tolist()
     longest_first = sorted(((start, end) for start, end in edges), key=lambda one: one[0] - one[1])
     longest_first = longest_first[: len(probe.candidates) + probe.max_runs]
