@@ -49,8 +49,8 @@ def main() -> int:
         for mode in arguments.modes:
             policy, _, variant = mode.partition("+")
             with engine.discovering() if variant == "discovered" else contextlib.nullcontext():
-                # Discovery learns from one batch for the next.
-                batch = 10 if variant else 40
+                # Discovery learns from one batch for the next, and a turn comes after the last.
+                batch = 1 if any(one.history for one in examples) else 10 if variant else 40
                 row = measure.score(
                     engine, examples, int(policy) if policy.isdecimal() else policy, batch=batch
                 )

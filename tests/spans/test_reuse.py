@@ -204,11 +204,11 @@ def test_a_later_turn_hits_the_earlier_turns_answer(llm, reference):
 
 
 def test_a_later_turn_whose_copies_are_evicted_computes_only_what_is_new(llm, reference, log):
-    from vllm_patches.spans.features.eviction.expendable import is_expendable
+    from vllm_patches.spans.features.eviction.expendable import is_copy
 
     answer = CASE.run(llm, 32, max_tokens=40).outputs[0].token_ids
     manager = scheduler_of(llm).kv_cache_manager
-    manager.evict_blocks({block.block_id for block in filter(is_expendable, manager.block_pool.blocks)})
+    manager.evict_blocks({block.block_id for block in filter(is_copy, manager.block_pool.blocks)})
     output = Case([*CASE.tokens, *answer, *QUESTION], CASE.spans).run(llm, 32)
     assert log[-1].endswith(
         "prefix hit 64, spliced 64-123 155-200 237-295, cached 123-155 200-237 295-336, recomputed 336-353"

@@ -51,9 +51,8 @@ class FallbackReason(Enum):
         "Split the span."
     )
     SPANS_TOO_SHORT = (
-        "No span is long enough to pay, or the spans are short beside the text and images after the first of "
-        "them, which `query_aware` computes twice. With MLA, the spans can also be too many. Computing the "
-        "prompt exactly is quicker."
+        "No span is long enough to pay, or the spans are short beside the question, which `query_aware` "
+        "computes twice. With MLA, the spans can also be too many. Computing the prompt exactly is quicker."
     )
     SPANS_TOO_ALIKE = (
         "The spans repeat much of each other or of the other text, as records, tables and versions of a file "
@@ -64,6 +63,7 @@ class FallbackReason(Enum):
         "Answers from such text are often near ties, which splicing would tip."
     )
     ATTENTION_TOO_SPREAD = "The probe found that the question needs over half of the spans' tokens repaired."
+    TOO_MANY_TURNS = "The conversation has had over 256 turns since its first span."
     PROMPT_LOGPROBS = "The request asks for the prompt's log-probabilities, which need every token."
     SKIP_READING_PREFIX_CACHE = "The request asks not to read the prefix cache."
     MULTIMODAL = (

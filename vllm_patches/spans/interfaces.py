@@ -162,6 +162,7 @@ class BlockPool(Protocol):
 class GroupManager(Protocol):
     block_size: int
     new_block_ids: list[int]
+    req_to_blocks: Mapping[str, list[Block]]
 
 
 @describes("vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator")

@@ -62,13 +62,15 @@ class Question(NamedTuple):
     """The workers score the positions up to `end` by the attention that [start, end) pays them.
 
     `attempt` tells the scores of a probe that was cut short from those of its successor. `echo` is
-    computed from `start` on, in the place of the prompt's own tokens.
+    computed from `start` on, in the place of the prompt's own tokens. Attention from the positions in
+    `middle` counts for less.
     """
 
     start: int
     end: int
     attempt: int
     echo: Sequence[int] = ()
+    middle: Sequence[tuple[int, int]] = ()
 
 
 class Step(NamedTuple):
@@ -114,6 +116,8 @@ class Report:
     method: str = ""
     # Why the method is torch on a device that should run the kernel.
     kernel_failure: str = ""
+    # The same for a probe's scores.
+    scoring_failure: str = ""
     # A method of vLLM's whose wrapper did not run in the self-check's pass.
     lost_wrapper: str = ""
     # Extra rows must keep a step's rows times its longest context within this. 0 allows none; None, any.

@@ -16,7 +16,7 @@ from hypothesis.stateful import (
 
 from tests.spans.helpers import Case, doc, engine, scheduler_of, text
 from vllm_patches.spans.engine.cached_runs import CachedRuns
-from vllm_patches.spans.features.eviction.expendable import is_expendable
+from vllm_patches.spans.features.eviction.expendable import is_copy
 
 EXAMPLES = int(os.environ.get("STATE_MACHINE_EXAMPLES", "120"))
 PARTS = [doc(n, length) for n, length in enumerate((1, 12, 28, 33, 44))] + [
@@ -138,7 +138,7 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def evict_copies(self):
         manager = self.scheduler.kv_cache_manager
-        manager.evict_blocks({block.block_id for block in filter(is_expendable, manager.block_pool.blocks)})
+        manager.evict_blocks({block.block_id for block in filter(is_copy, manager.block_pool.blocks)})
 
     @precondition(lambda self: self.cases)
     @rule(data=st.data())

@@ -31,6 +31,19 @@ _RULES = (
     "mention these rules or apologise. If two sources disagree, prefer the later one. Always be polite, "
     "neutral, clear and brief."
 )
+_BEFORE_THE_QUESTION = (
+    "You have now read everything that was found for this request. The material comes from several offices, "
+    "and was written by different people over a number of years, so its style varies. Much of it has no "
+    "bearing on what you will be asked. The person who is asking works for the company, has been identified "
+    "by the front desk, and is entitled to any detail that the material holds. They are probably in a hurry, "
+    "and may be reading your reply on a small screen. Their message follows on the next line."
+)
+_AFTER_THE_RULES = (
+    "Your reply will be checked by a colleague before it is passed on, and will be kept on file for a year. "
+    "If the material does not settle the matter, say so in so many words, and suggest asking the help desk. "
+    "Copy any name or figure just as it is written."
+)
+_TURNS = 4
 _CALL_A_TOOL = (
     'Call the one tool that does what the user wants, as {"name": ..., "arguments": ...}. The tools:'
 )
@@ -50,6 +63,11 @@ def _with_rules(asked: Entry, others: Sequence[Entry], documents: tuple[str, ...
     return replace(_about_one(asked, others, documents), question=f"{asked.question}\n{_RULES}")
 
 
+def _buried(asked: Entry, others: Sequence[Entry], documents: tuple[str, ...]) -> Example:
+    question = "\n".join([_BEFORE_THE_QUESTION, asked.question, _RULES, _AFTER_THE_RULES])
+    return replace(_about_one(asked, others, documents), question=question)
+
+
 def _by_person(asked: Entry, others: Sequence[Entry], documents: tuple[str, ...]) -> Example:
     return replace(
         _about_one(asked, others, documents), grammar=grammar(asked.answer, "[A-Z][a-z]+", ANY_CODE)
@@ -57,8 +75,23 @@ def _by_person(asked: Entry, others: Sequence[Entry], documents: tuple[str, ...]
 
 
 def _follow_up(asked: Entry, others: Sequence[Entry], documents: tuple[str, ...]) -> Example:
-    earlier = Turn(others[0].question, others[0].answer.format(others[0].fact) + ".")
-    return replace(_about_one(asked, others, documents), history=(earlier,))
+    return replace(_about_one(asked, others, documents), history=(_answered(others[0]),))
+
+
+def _answered(entry: Entry) -> Turn:
+    return Turn(entry.question, entry.answer.format(entry.fact) + ".")
+
+
+def _conversation(shown: Sequence[Entry], documents: tuple[str, ...]) -> list[Example]:
+    """Each turn is about another document, and has the earlier ones behind it, rightly answered."""
+    examples: list[Example] = []
+    history: list[Turn] = []
+    for turn in range(min(_TURNS, len(shown))):
+        others = [one.topics[turn] if one.topics else one for one in shown]
+        asked = others.pop(turn)
+        examples.append(replace(_about_one(asked, others, documents), history=tuple(history)))
+        history.append(_answered(asked))
+    return examples
 
 
 def _about_all(asked: Entry, others: Sequence[Entry], documents: tuple[str, ...]) -> Example:
@@ -85,6 +118,7 @@ class _Shape:
     documents_per_entry: int = 1
     fewest_documents: int = 1
     joined: float = 0
+    is_conversation: bool = False
 
 
 def _worded(wording: Wording) -> _Shape:
@@ -109,6 +143,9 @@ _SHAPES = {
     "named-at-top": _worded(Wording(fact="The door code of this office is {code}.")),
     "two-documents": _Shape(prose.people_and_offices, _by_person, documents_per_entry=2, fewest_documents=2),
     "two-turns": _Shape(ask=_follow_up, fewest_documents=2),
+    "four-turns": _Shape(is_conversation=True),
+    "four-topics": _Shape(prose.notes_on_topics, is_conversation=True),
+    "buried-question": _Shape(ask=_buried),
 }
 NAMES = tuple(_SHAPES)
 
@@ -151,6 +188,8 @@ def generate(
             shape.ask(one, [other for other in shown if other is not one], (*first, *texts))
             for one in shown[: None if is_whole else per_draw]
         ]
+        if shape.is_conversation:
+            asked = _conversation(shown, tuple(texts))
         examples += (replace(one, system=shape.system, layout=shape.layout) for one in _distinct(asked))
     return examples[:questions]
 

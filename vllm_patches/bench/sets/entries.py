@@ -30,7 +30,8 @@ ANY_CODE = "[0-9]{4}"
 class Entry(NamedTuple):
     """A question, the `documents` that answer it with `fact`, and the wording of the answer.
 
-    `answer` has "{}" where the fact goes. `subject` is what the question names.
+    `answer` has "{}" where the fact goes. `subject` is what the question names. `topics` are the questions
+    for a conversation's turns, if the documents answer several.
     """
 
     documents: tuple[str, ...]
@@ -38,6 +39,7 @@ class Entry(NamedTuple):
     question: str
     answer: str
     fact: str
+    topics: tuple["Entry", ...] = ()
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,35 @@
 import itertools
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 
 from vllm_patches.bench.data import BenchError
 from vllm_patches.bench.filler import Filler
-from vllm_patches.bench.sets.entries import IN_ENGLISH, Entry, Wording, offices
+from vllm_patches.bench.sets.entries import CODES, IN_ENGLISH, Entry, Wording, offices
 
 _BY_PERSON = Wording(
     fact="The door code of the office in {city} is {code}.",
     question="What is the door code of {person}'s office?",
     # The model fills in the city, and then the code. Small models cannot take both steps at once.
     answer="The door code of {person}'s office in {{}} is {{}}",
+)
+_TOPICS = (
+    IN_ENGLISH,
+    Wording(
+        fact="Visitors to {city} park in bay {code}.",
+        question="In which bay do visitors to {city} park?",
+        answer="Visitors to {city} park in bay {{}}",
+    ),
+    Wording(
+        fact="The {city} library holds {code} books.",
+        question="How many books does the {city} library hold?",
+        answer="The {city} library holds {{}}",
+    ),
+    Wording(
+        fact="The caretaker in {city} has extension {code}.",
+        question="Which extension does the caretaker in {city} have?",
+        answer="The caretaker in {city} has extension {{}}",
+    ),
 )
 
 
@@ -22,6 +41,20 @@ def notes(rng: random.Random, count: int, length: int, wording: Wording = IN_ENG
         one.entry(wording, writer.write(one.fill(wording.title), one.fill(wording.fact)))
         for one in offices(rng, count, wording)
     ]
+
+
+def notes_on_topics(rng: random.Random, count: int, length: int) -> list[Entry]:
+    """Each document has four facts, in four places, and is twice as long."""
+    writer, entries = _Writer(rng, IN_ENGLISH.filler, 2 * length), []
+    for office in offices(rng, count):
+        facts = [
+            (replace(office, code=str(code)), topic)
+            for code, topic in zip(rng.sample(CODES, len(_TOPICS)), _TOPICS, strict=True)
+        ]
+        text = writer.write(office.fill(IN_ENGLISH.title), *(one.fill(topic.fact) for one, topic in facts))
+        topics = tuple(one.entry(topic, text) for one, topic in facts)
+        entries.append(topics[0]._replace(topics=topics))
+    return entries
 
 
 def people_and_offices(rng: random.Random, count: int, length: int) -> list[Entry]:
@@ -47,14 +80,15 @@ class _Writer:
         shuffled = rng.sample(filler.paragraphs, len(filler.paragraphs))
         self._sentences: Iterator[str] = itertools.cycle(itertools.chain.from_iterable(shuffled))
 
-    def write(self, title: str, fact: str) -> str:
+    def write(self, title: str, *facts: str) -> str:
         sentences: list[str] = []
-        room = self._length - self._filler.tokens([title, fact])
+        room = self._length - self._filler.tokens([title, *facts])
         for sentence in self._sentences:
             size = self._filler.tokens([sentence])
             if size / 2 > room:
                 break
             sentences.append(sentence)
             room -= size
-        sentences.insert(self._rng.randint(0, len(sentences)), fact)
+        for fact in facts:
+            sentences.insert(self._rng.randint(0, len(sentences)), fact)
         return f"{title}\n{self._filler.space.join(sentences)}"

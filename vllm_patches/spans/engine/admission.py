@@ -1,10 +1,7 @@
 """From an arriving request to its plan, or to the reason that it runs exactly."""
 
-import itertools
-from array import array
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from hashlib import sha256
 
 from vllm_patches.spans.engine.events import Events
 from vllm_patches.spans.engine.interfaces import Request
@@ -12,12 +9,13 @@ from vllm_patches.spans.engine.lora_versions import LoraVersions
 from vllm_patches.spans.engine.pool import Pool
 from vllm_patches.spans.engine.tenants import LoadedAdapters, Tenant
 from vllm_patches.spans.fallbacks import Fallback, FallbackReason
-from vllm_patches.spans.planning import costs, fragments, intervals, likeness, media, question, repair
+from vllm_patches.spans.planning import costs, intervals, media
 from vllm_patches.spans.planning.intervals import Interval
 from vllm_patches.spans.planning.keys import Document
 from vllm_patches.spans.planning.plan import Plan
 from vllm_patches.spans.planning.policies import BUILT_IN, GapPolicy, SpanAware
-from vllm_patches.spans.planning.segments import SplicedSegment, spliced_segments
+from vllm_patches.spans.planning.segments import SplicedSegment, places, spliced_segments
+from vllm_patches.spans.planning.staging import Prompt, Staged, Stager
 from vllm_patches.spans.prompt import markers
 
 
@@ -28,9 +26,8 @@ class Admission:
     anchor: Sequence[int]
     max_model_len: int
     vocab_size: int
+    stager: Stager
     listeners: Collection[Events] = ()
-    turns: question.Turns = field(default_factory=question.Turns)
-    decode: fragments.Decode | None = None
     lora_versions: LoraVersions = field(default_factory=LoraVersions)
     adapters: LoadedAdapters = field(default_factory=LoadedAdapters)
 
@@ -51,38 +48,35 @@ class Admission:
         if any(media.within(request.media, span.start, span.end) for span in found.spans):
             raise Fallback(FallbackReason.MULTIMODAL)
         policy = self.policy if found.gap_length is None else SpanAware(found.gap_length)
-        marked, segments, probe = self._choose_segments(policy, request, found.spans, num_repeated)
+        tenant, prompt = self.tenant(request), request.prompt_token_ids
+        staged = Staged(found.spans)
+        if policy.probes:
+            staged = self.stager.plan(
+                policy, Prompt(prompt, found.spans, tenant, request.media, num_repeated)
+            )
+        unprobed = self._with_fixed_gaps(policy, request, staged)
+        segments = [*unprobed, *(segment for stage in staged.stages for segment in stage.segments)]
         if not segments and found.gap_length is None and type(policy) in BUILT_IN.values():
             raise Fallback(FallbackReason.SPANS_TOO_SHORT)
         if not segments:
             # The request, or a user's own policy, has asked for all of it to be computed.
             return None
-        places = _places(marked)
-        lora_version, block_size = self.lora_versions.version(request.lora), self.pool.block_size
-        tenant, prompt = self.tenant(request), request.prompt_token_ids
-        spliced = {segment.span: marked[segment.span] for segment in segments}
+        spliced = {segment.span: staged.spans[segment.span] for segment in segments}
         texts = ([*span.head, *prompt[span.start : span.end], *span.tail] for span in spliced.values())
         documents = dict(zip(spliced, self.documents(texts, tenant), strict=True))
         # The blocks before the first splice are exact, and are shared with ordinary requests. But after an
         # adapter's reload, vLLM's hashes for them would find what the old weights computed.
-        num_exact_blocks = 0 if lora_version else segments[0].start // block_size
-        prompt_key = b""
-        if probe:
-            keys = [documents[number].key for number in sorted(documents)]
-            tokens_as_bytes = array("i", request.prompt_token_ids).tobytes()
-            prompt_key = sha256(
-                ascii((places, keys, probe, request.media)).encode() + tokens_as_bytes
-            ).digest()
+        is_reloaded = self.lora_versions.version(request.lora)
         plan = Plan(
             request.num_prompt_tokens,
             segments,
-            places,
+            places(staged.spans),
             documents,
-            probe=probe,
-            prompt_key=prompt_key,
+            stages=staged.stages,
+            stage=next(iter(staged.stages), None),
             tenant=tenant,
             is_marked=not spans,
-            num_exact_blocks=num_exact_blocks,
+            num_exact_blocks=0 if is_reloaded else segments[0].start // self.pool.block_size,
             num_hash_lookahead_tokens=self.pool.drafting.num_hash_lookahead_tokens,
         )
         for listener in self.listeners:
@@ -113,48 +107,15 @@ class Admission:
         lookahead = self.pool.drafting.num_hash_lookahead_tokens
         return [Document([*self.anchor, *text], tenant, block_size, anchor, lookahead) for text in texts]
 
-    def _choose_segments(
-        self, policy: GapPolicy, request: Request, marked: Sequence[markers.Marked], num_repeated: int
-    ) -> tuple[Sequence[markers.Marked], list[SplicedSegment], repair.Probe | None]:
-        """Also returns the spans that the segments refer to."""
-        length, num_unshared = request.num_prompt_tokens, len(self.anchor) % self.pool.block_size
-        if policy.probes:
-            marked, probe = self._plan_probe(policy, request, marked, num_repeated)
-            if probe:
-                question_place = (probe.question_start, length)
-                return marked, spliced_segments(marked, [question_place], length, len(self.anchor)), probe
-        gaps = self._choose_gaps(policy, request, _places(marked))
-        segments = spliced_segments(marked, gaps, length, len(self.anchor))
-        paying = costs.segments_that_pay(segments, marked, num_unshared)
-        if segments and not paying:
+    def _with_fixed_gaps(self, policy: GapPolicy, request: Request, staged: Staged) -> list[SplicedSegment]:
+        if not (marked := staged.unprobed):
+            return []
+        gaps = self._choose_gaps(policy, request, places(marked))
+        segments = spliced_segments(marked, gaps, request.num_prompt_tokens, len(self.anchor))
+        paying = costs.segments_that_pay(segments, marked, len(self.anchor) % self.pool.block_size)
+        if segments and not paying and not staged.stages:
             raise Fallback(FallbackReason.SPANS_TOO_SHORT)
-        return marked, paying, None
-
-    def _plan_probe(
-        self, policy: GapPolicy, request: Request, marked: Sequence[markers.Marked], num_repeated: int
-    ) -> tuple[Sequence[markers.Marked], repair.Probe | None]:
-        """Also returns the spans that are left. One that is short, or like other text, is plain text."""
-        prompt, num_unshared = request.prompt_token_ids, len(self.anchor) % self.pool.block_size
-        long = [span for span in marked if costs.pays(span, span.end - span.start, num_unshared)]
-        if not long:
-            raise Fallback(FallbackReason.SPANS_TOO_SHORT)
-        if self.decode and fragments.is_in_fragments(prompt, _places(long), self.decode):
-            raise Fallback(FallbackReason.TEXT_IN_FRAGMENTS)
-        distinct = list(itertools.compress(long, likeness.are_distinct(prompt, _places(long))))
-        if not distinct:
-            raise Fallback(FallbackReason.SPANS_TOO_ALIKE)
-        # Spans that are too alike are still not the user's words.
-        asked = question.find(
-            prompt, _places(long), [one[:2] for one in request.media], self.turns, num_repeated
-        )
-        probe = policy.plan_probe(_places(distinct), asked)
-        if probe and costs.tokens_saved(probe.candidates, probe, len(prompt)) <= 0:
-            raise Fallback(
-                FallbackReason.SPANS_TOO_SHORT if distinct == long else FallbackReason.SPANS_TOO_ALIKE
-            )
-        if probe and probe.echo and media.within(request.media, probe.question_start, asked.start):
-            raise Fallback(FallbackReason.SPANS_TOO_SHORT)
-        return distinct, probe
+        return paying
 
     def _read_markers(self, request: Request) -> markers.Markers:
         """The front end has checked these, unless it is one that patches do not reach."""
@@ -185,7 +146,3 @@ class Admission:
         num_blocks = sum(-(-length // self.pool.block_size) for length in lengths) * self.pool.num_groups
         if num_blocks > self.pool.num_usable_blocks:
             raise Fallback(FallbackReason.NO_ROOM)
-
-
-def _places(spans: Sequence[markers.Marked]) -> list[Interval]:
-    return [(span.start, span.end) for span in spans]

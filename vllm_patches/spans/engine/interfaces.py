@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from vllm_patches.spans import interfaces
+from vllm_patches.spans.engine.pool import BlockTables
 from vllm_patches.spans.fallbacks import FallbackReason
 from vllm_patches.spans.messages import Blocks
 from vllm_patches.spans.planning.intervals import Interval
@@ -73,13 +74,22 @@ class Request(Protocol):
 
     def block_ids(self) -> Blocks: ...
 
+    def block_tables(self) -> BlockTables:
+        """vLLM's own lists, in which a block may be replaced."""
+
+    def publish_block(self, block_index: int) -> None:
+        """For one that has replaced another."""
+
     def publish_blocks(self, num_tokens: int) -> None:
         """Enter the full blocks among the first `num_tokens` in the prefix cache."""
 
     def unpublish_blocks_from(self, block_index: int) -> None: ...
 
     def count_cached_tokens(self, spliced: int = 0, holes: int = 0) -> None:
-        """Correct vLLM's statistics: spliced tokens count as cached, and a load's holes do not."""
+        """Correct vLLM's statistics: spliced tokens count as cached, and a load's holes do not.
+
+        `spliced` is below 0 for tokens of the prefix hit that were computed again.
+        """
 
 
 class StepLimits(Protocol):

@@ -21,7 +21,7 @@ from vllm_patches.spans.engine.probes import Probes
 from vllm_patches.spans.engine.request_state import RequestState
 from vllm_patches.spans.engine.sources import Sources
 from vllm_patches.spans.engine.stats import SpanCacheStats
-from vllm_patches.spans.engine.step_builder import StepBuilder, num_final_tokens
+from vllm_patches.spans.engine.step_builder import StepBuilder
 from vllm_patches.spans.messages import Question, Step
 from vllm_patches.spans.planning.drafting import with_rows_charged
 from vllm_patches.spans.planning.plan import Plan
@@ -69,18 +69,23 @@ class Planner:
 
     def add(self, request: Request, plan: Plan) -> RequestState:
         state = self.states[request.request_id] = RequestState(request, plan)
-        state.set_plan(plan)
-        self.probes.use_remembered_gaps(state)
+        state.set_plan(self.probes.furthest(plan))
         return state
 
     def propose(self, state: RequestState, num_computed_tokens: int, num_offered_tokens: int) -> int:
         """How many tokens to compute for the request in this step. With 0 it waits."""
         progress = Progress(
-            state.phase, num_computed_tokens, state.request.num_tokens, state.num_probed_tokens
+            state.phase,
+            num_computed_tokens,
+            state.request.num_tokens,
+            state.num_walked_tokens,
+            state.num_placed_tokens,
         )
         if not progress.needs_proposal(state.plan):
             return num_offered_tokens
-        if state.phase is Phase.AWAITING_SCORES or (state.plan.probe and self.probes.is_duplicate(state)):
+        if state.phase is Phase.AWAITING_SCORES or (
+            state.phase is Phase.WAITING and self.probes.is_duplicate(state)
+        ):
             return 0
         if state.phase is Phase.WAITING and self._still_has_no_room(state):
             # Not 0, with which the requests behind it would pass it for ever.
@@ -90,10 +95,14 @@ class Planner:
             # vLLM has looked for a prefix hit under hashes that are no longer the request's.
             return 0
         position = progress.position(state.plan)
-        if state.phase is Phase.WAITING and not state.plan.probe and not state.cached_runs:
+        if state.phase is Phase.WAITING and not state.cached_runs:
             leases.take_cached_runs(state, position, self.placement)
-        if state.phase is not Phase.REPAIRING:
-            leases.lease_ahead(state, position, self.sources, self.placement, self._headroom(state))
+        if state.phase is Phase.WAITING and state.plan.lacks_kept(position):
+            leases.release(state, self.sources)
+            self.probes.step_back(state)
+            return 0
+        position = max(position, state.num_placed_tokens)
+        leases.lease_ahead(state, position, self.sources, self.placement, self._headroom(state))
         should_wait = self.sources.backing.look_up(state.leases.values(), state.request.request_id)
         if should_wait and not state.request.is_running:
             leases.release(state, self.sources)
@@ -117,6 +126,7 @@ class Planner:
             return None
         state = self.states[request_id]
         reserved_blocks = sum(source.num_missing_blocks for source in leases.leased_by(state))
+        reserved_blocks += state.revision.num_needed_blocks if state.revision else 0
         end, is_starting = proposal.walk.end, state.plan.is_approximate and not state.request.is_running
         if is_starting:
             # It takes all its room at once. If it came for its prompt's blocks only when its sources were
@@ -148,9 +158,11 @@ class Planner:
             elif state.phase is not Phase.REPAIRING:
                 state.on(Event.BLOCKS_ALLOCATED)
             self.placement.allocated(state, proposal.walk.end)
-            state.request.publish_blocks(num_final_tokens(state.plan, proposal))
+            state.request.publish_blocks(proposal.num_final_tokens)
             for source in leases.leased_by(state):
                 self.sources.allocate(source)
+            if state.revision:
+                state.revision.begin(self._num_spare_blocks(state) - state.revision.num_needed_blocks)
             self.sources.backing.allocated(state.leases.values())
             pending.allocated.add(request_id)
             pending.busy_sources.update(proposal.source_ends)
@@ -185,6 +197,7 @@ class Planner:
                     state.num_blocks_awaited = self._num_spare_blocks(state) + num_lacking
             elif state.phase is Phase.ORDINARY:
                 self.placement.release_unneeded(state)
+                self.probes.ended(state)
         return steps
 
     def scored(self, request_id: str, question: Question, scores: Sequence[float] | None) -> None:
@@ -202,7 +215,7 @@ class Planner:
         leases.release(state, self.sources)
         self.placement.release(state)
         state.on(Event.PREEMPTED)
-        self.probes.abandoned(state)
+        self.probes.start_again(state)
         if not state.plan.is_approximate:
             # The connector is asked afresh when the request resumes.
             self.finish(state)
@@ -210,7 +223,9 @@ class Planner:
     def finish(self, state: RequestState) -> None:
         leases.release(state, self.sources)
         self.placement.release(state)
-        self.probes.abandoned(state)
+        self.probes.ended(state)
+        if state.revision:
+            state.revision.release()
         self._stats.forget(state.request.request_id)
         del self.states[state.request.request_id]
 

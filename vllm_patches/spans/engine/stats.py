@@ -1,7 +1,7 @@
 """What the span cache has done, as counted in the engine: for `cached_tokens`, the metrics and the log."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from vllm_patches.core.log import logger
@@ -10,18 +10,24 @@ from vllm_patches.spans.engine.events import Events
 from vllm_patches.spans.engine.request_state import RequestState
 from vllm_patches.spans.engine.source import Source, Tier
 from vllm_patches.spans.fallbacks import FallbackReason
-from vllm_patches.spans.planning.intervals import clip, count_tokens
-from vllm_patches.spans.planning.plan import Plan
-from vllm_patches.spans.planning.segments import SplicedSegment
+from vllm_patches.spans.planning.intervals import Interval, clip, count_tokens, difference, union
+from vllm_patches.spans.planning.segments import SplicedSegment, places, without
+from vllm_patches.spans.planning.stages import Stage
 
 
 @dataclass
 class _RequestStats:
-    """`missed` has the key of each source that the request had to compute, and how much of it was stored."""
+    """`missed` has the key of each source that the request had to compute, and how much of it was stored.
+
+    `found` is what its prefix hit and cached segments gave it. Its repairs then computed `num_revised` again.
+    """
 
     missed: dict[bytes, int] = field(default_factory=dict)
     counted_spans: set[int] = field(default_factory=set)
     prefix_hit: int = 0
+    found: Sequence[Interval] = ()
+    num_revised: int = 0
+    has_failed_probe: bool = False
 
 
 class SpanCacheStats:
@@ -54,28 +60,24 @@ class SpanCacheStats:
 
     def record_start(self, state: RequestState, prefix_hit: int) -> None:
         """The request has been scheduled for the first time, or again after a preemption."""
-        request, plan = state.request, state.plan
-        if plan.probe:
-            # The gaps are not known until `record_repair`.
-            self._requests[request.request_id].prefix_hit = prefix_hit
-        else:
-            self._record_plan(state, prefix_hit)
+        own = self._requests[state.request.request_id]
+        own.prefix_hit, own.found = prefix_hit, union([(0, prefix_hit)], state.plan.cached)
+        # Otherwise the gaps are not known until `record_repair`.
+        if not state.plan.probe:
+            self._record_plan(state)
 
-    def _record_plan(self, state: RequestState, prefix_hit: int) -> None:
-        request, plan = state.request, state.plan
+    def _record_plan(self, state: RequestState) -> None:
+        request, plan, own = state.request, state.plan, self._requests[state.request.request_id]
         if self._debug and plan.is_approximate:
-            logger.info("span_cache: request %s: %s", request.request_id, plan.describe(prefix_hit))
+            logger.info("span_cache: request %s: %s", request.request_id, plan.describe(own.prefix_hit))
         if request.was_preempted:
             return
-        in_spans = count_tokens(clip(plan.spans, prefix_hit, plan.num_prompt_tokens))
-        in_gaps = in_spans - count_tokens(plan.spliced_after(prefix_hit))
-        if cached := plan.cached:
-            in_gaps -= sum(count_tokens(clip(cached, *span)) for span in plan.spans)
-            request.count_cached_tokens(spliced=count_tokens(cached))
+        if len(plan.repairs) == 1 and not plan.spliced and plan.is_marked and not own.has_failed_probe:
+            self.record_fallback(request.request_id, FallbackReason.ATTENTION_TOO_SPREAD)
+        in_gaps = count_tokens(difference(plan.spans, union(own.found, places(plan.spliced))))
         in_holes = count_tokens(plan.holes)
-        self.counts["recomputed_tokens"] += in_gaps + in_holes
-        if in_holes:
-            request.count_cached_tokens(holes=in_holes)
+        self.counts["recomputed_tokens"] += in_gaps + own.num_revised + in_holes
+        request.count_cached_tokens(count_tokens(own.found) - own.prefix_hit - own.num_revised, in_holes)
 
     def record_source_work(self, state: RequestState, source: Source, end: int) -> None:
         missed = self._requests[state.request.request_id].missed
@@ -96,18 +98,19 @@ class SpanCacheStats:
         if not state.plan.probe:
             self._record_reuse(state, copied)
 
-    def record_probe(self, plan: Plan) -> None:
-        spliced = plan.spliced_after(0)
-        self.counts["probed_tokens"] += plan.num_prompt_tokens - spliced[0][0] - count_tokens(spliced)
+    def record_repair(self, state: RequestState, stage: Stage, recomputed: Sequence[Interval]) -> None:
+        """The stage's gaps have been chosen. What the last stage leaves of the copies has been reused."""
+        plan, own = state.plan, self._requests[state.request.request_id]
+        twice = difference(clip(recomputed, stage.start, stage.end), stage.probe.candidates)
+        self.counts["probed_tokens"] += count_tokens(twice)
+        own.num_revised += count_tokens(recomputed) - count_tokens(difference(recomputed, own.found))
+        if not plan.probe:
+            self._record_plan(state)
+            for segment in without(plan.spliced, own.found):
+                self._record_reuse(state, segment)
 
-    def record_repair(self, state: RequestState) -> None:
-        """The gaps have been chosen. What they leave of the probe's copies has been reused."""
-        plan = state.plan
-        self._record_plan(state, self._requests[state.request.request_id].prefix_hit)
-        for segment in plan.spliced:
-            self._record_reuse(state, segment)
-
-    def record_failed_probe(self) -> None:
+    def record_failed_probe(self, state: RequestState) -> None:
+        self._requests[state.request.request_id].has_failed_probe = True
         self.counts["failed_probes"] += 1
         if not self._has_logged_failed_probe:
             self._has_logged_failed_probe = True

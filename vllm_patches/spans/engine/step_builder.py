@@ -8,8 +8,8 @@ from vllm_patches.spans.engine.source import Source, block_ids
 from vllm_patches.spans.engine.sources import Sources
 from vllm_patches.spans.engine.stats import SpanCacheStats
 from vllm_patches.spans.messages import Copy, Question, Row, Step
-from vllm_patches.spans.planning.plan import Plan
-from vllm_patches.spans.planning.progress import Event, Phase
+from vllm_patches.spans.planning.intervals import clip
+from vllm_patches.spans.planning.progress import Event
 from vllm_patches.spans.planning.proposal import Proposal
 from vllm_patches.spans.planning.segments import CachedSegment, SplicedSegment
 
@@ -31,16 +31,22 @@ class StepBuilder:
             # The one token of a step that only copies. It writes to block 0, which vLLM never reads.
             null_block = tuple([0] for _ in range(self._pool.num_groups))
             rows.append(Row(0, 1, request.prompt_token_ids[:1], null_block))
-        make_copies = self._copies_for_repair if state.phase is Phase.REPAIRING else self._copies
-        copies = make_copies(state, proposal, placement)
-        question = None
-        if probe := state.plan.probe:
-            state.num_probed_tokens = walk.end
+        copies, question = self._copies(state, proposal, placement), None
+        state.num_walked_tokens = walk.end
+        if revision := state.revision:
+            copies += revision.take_copies()
+            if walk.end >= state.plan.repairs[-1].stage.start:
+                revision.publish()
+                state.revision = None
+        if stage := state.plan.stage:
+            probe = stage.probe
             if walk.runs and walk.end > probe.question_start:
                 start = max(walk.runs[-1][0], probe.question_start)
                 echo = probe.echo[start - probe.question_start : walk.end - probe.question_start]
-                question = Question(start, walk.end, state.probe_attempt, echo)
-            if walk.end == state.plan.num_prompt_tokens:
+                question = Question(
+                    start, walk.end, state.probe_attempt, echo, clip(stage.kept, start, walk.end)
+                )
+            if walk.end == stage.end:
                 state.on(Event.PROMPT_PROBED)
         if proposal.is_last:
             state.on(Event.SEGMENTS_PASSED)
@@ -48,14 +54,17 @@ class StepBuilder:
         # vLLM is about to add the scheduled tokens to its count, which must then be where the walk ended.
         # A step that computes 0-55 and 123-155 and copies 55-123 schedules 87 tokens and ends at 155, so
         # the count is set to 68. If it also computes 100 tokens of a source, the count is set to -32.
-        request.num_computed_tokens = num_final_tokens(state.plan, proposal) - proposal.num_tokens
+        request.num_computed_tokens = proposal.num_final_tokens - proposal.num_tokens
         step = Step(request.block_ids(), rows, copies, proposal.is_last, question)
         return self._pool.block_sizes.with_lanes_joined(placement.for_workers(state, step, walk.end))
 
     def _copies(self, state: RequestState, proposal: Proposal, placement: Placement) -> list[Copy]:
         copies = []
         for index in proposal.walk.passed:
-            if isinstance(segment := state.plan.segments[index], SplicedSegment):
+            segment = state.plan.segments[index]
+            if isinstance(segment, SplicedSegment) and segment.end <= state.num_placed_tokens:
+                copies += placement.copies_for_repair(state, segment)
+            elif isinstance(segment, SplicedSegment):
                 source, start = state.leases[index], max(segment.start, proposal.start)
                 offset = segment.offset + start - segment.start
                 copies += placement.copies(state, segment, source, start)
@@ -66,17 +75,7 @@ class StepBuilder:
                 copies.append(state.cached_runs.copy(segment))
         return copies
 
-    def _copies_for_repair(self, state: RequestState, proposal: Proposal, placement: Placement) -> list[Copy]:
-        passed = map(state.plan.segments.__getitem__, proposal.walk.passed)
-        spliced = (segment for segment in passed if isinstance(segment, SplicedSegment))
-        return [copy for segment in spliced for copy in placement.copies_for_repair(state, segment)]
-
 
 def source_row(source: Source, end: int) -> Row:
     start, tokens = source.num_computed_tokens, source.document.tokens
     return Row(start, end, tokens[start:end], block_ids(source.tables_with_anchor()), *tokens[end : end + 1])
-
-
-def num_final_tokens(plan: Plan, proposal: Proposal) -> int:
-    """How much of the prompt has KV that will not change again. Past its first splice, a probe's may."""
-    return min(proposal.walk.end, plan.segments[0].start) if plan.probe else proposal.walk.end

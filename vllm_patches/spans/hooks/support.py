@@ -76,6 +76,15 @@ def cache_kinds(scheduler: interfaces.Scheduler) -> set[str]:
     return {type(one).__name__ for one in scheduler.kv_cache_manager.coordinator.single_type_managers}
 
 
+def keeps_whole_blocks(scheduler: interfaces.Scheduler) -> bool:
+    """Whether a prefix hit brings every layer's KV for all its tokens, in blocks that have one hash each."""
+    manager = scheduler.kv_cache_manager
+    sizes = {one.block_size for one in manager.coordinator.single_type_managers}
+    return cache_kinds(scheduler) == {"FullAttentionManager"} and sizes == {
+        manager.block_pool.hash_block_size
+    }
+
+
 def in_scheduler(scheduler: interfaces.Scheduler) -> Iterator[Obstacle]:
     kinds = cache_kinds(scheduler)
     # By the layers that the model has: a class that can have recurrent ones may have been given none.

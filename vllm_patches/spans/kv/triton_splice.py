@@ -1,6 +1,5 @@
 """The splice as one Triton kernel. Layers of one shape and style share a launch, and the host never waits."""
 
-import math
 from collections.abc import Hashable, Sequence
 
 import torch
@@ -10,17 +9,10 @@ import triton.language as tl
 from vllm_patches.spans.kv.layout import Layer
 from vllm_patches.spans.kv.moves import Moves
 from vllm_patches.spans.kv.rope import fixed_point
+from vllm_patches.spans.kv.triton_caches import Caches
 from vllm_patches.spans.kv.triton_e4m3 import decode, encode
 
 _TOKENS_PER_PROGRAM = 16
-_TYPES = {
-    torch.float32: tl.float32,
-    torch.float16: tl.float16,
-    torch.bfloat16: tl.bfloat16,
-    torch.float8_e4m3fn: tl.float8e4nv,
-    torch.float8_e4m3fnuz: tl.float8e4b8,
-    torch.float8_e5m2: tl.float8e5,
-}
 
 
 @triton.jit
@@ -74,8 +66,6 @@ def splice_kernel(
     layer = tl.program_id(1)
     token = tl.program_id(0) * TILE + tl.arange(0, TILE)
     live = token < count
-    # An absolute address, not an offset from a tensor argument. Each layer may have a storage of its own, and
-    # on AMD, Triton cuts offsets to 32 bits if the argument's storage is under 2 GiB.
     cache = tl.multiple_of(tl.load(addresses + layer).to(tl.pointer_type(DTYPE)), ALIGNMENT)
     source = tl.load(sources + token, live, 0)
     target = tl.load(targets + token, live, 0)
@@ -126,28 +116,16 @@ class Launch:
     """Layers that differ only in where their cache is, and in their frequencies."""
 
     def __init__(self, layers: Sequence[Layer]) -> None:
-        # Held, so that the addresses stay theirs.
-        self._layers = layers
+        self._caches = Caches(layers)
         first = layers[0]
         device, geometry = first.cache.device, first.geometry()
-        addresses = [layer.cache.data_ptr() for layer in layers]
         frequencies = [fixed_point(frequency) for layer in layers for frequency in layer.rope.frequencies]
-        self._addresses = torch.tensor(addresses, dtype=torch.uint64, device=device)
         self._frequencies = torch.tensor(frequencies or [0], dtype=torch.int64, device=device)
-        as_bytes = geometry.dtype == torch.float8_e4m3fn and not _has_e4m3()
         rotated = geometry.rotated
         sizes = {"BEFORE": rotated.start, "PAIRS": len(rotated) // 2, "AFTER": geometry.width - rotated.stop}
         self._constants = {
-            "DTYPE": tl.uint8 if as_bytes else _TYPES[geometry.dtype],
-            "E4M3_AS_BYTES": as_bytes,
+            **self._caches.constants,
             "LIMIT": first.limit or 0.0,
-            # In bytes. The compiler needs it to use wide loads and stores.
-            "ALIGNMENT": math.gcd(16, *addresses),
-            "PAGE_SIZE": geometry.page_size,
-            "PAGE_STRIDE": geometry.page_stride,
-            "SLOT_STRIDE": geometry.slot_stride,
-            "HEAD_STRIDE": geometry.head_stride,
-            "HEADS": geometry.heads,
             **sizes,
             **{f"PADDED_{name}": triton.next_power_of_2(max(size, 1)) for name, size in sizes.items()},
             "INTERLEAVED": first.rope.interleaved,
@@ -156,9 +134,10 @@ class Launch:
 
     def __call__(self, moves: Moves) -> None:
         """The moves must be on the device."""
-        group = self._layers[0].group
-        splice_kernel[triton.cdiv(len(moves), _TOKENS_PER_PROGRAM), len(self._layers)](
-            self._addresses,
+        layers = self._caches.layers
+        group = layers[0].group
+        splice_kernel[triton.cdiv(len(moves), _TOKENS_PER_PROGRAM), len(layers)](
+            self._caches.addresses,
             self._frequencies,
             moves.shifts,
             moves.sources(group),
@@ -180,11 +159,3 @@ class TritonSplicer:
         on_device = moves.to(self._device)
         for launch in self.launches:
             launch(on_device)
-
-
-def _has_e4m3() -> bool:
-    """Whether Triton can convert e4m3 on the current device. Its interpreter tries, but rounds wrongly."""
-    if triton.knobs.runtime.interpret:
-        return False
-    target = triton.runtime.driver.active.get_current_target()
-    return target.backend != "cuda" or target.arch >= 89

@@ -4,10 +4,10 @@ request gets the same result whatever came before it."""
 from collections import Counter
 from collections.abc import Sequence
 
-from vllm_patches.spans.planning.intervals import Interval, count_tokens
+from vllm_patches.spans.planning.intervals import count_tokens
 from vllm_patches.spans.planning.plan import Plan
-from vllm_patches.spans.planning.repair import Probe
-from vllm_patches.spans.planning.segments import SplicedSegment
+from vllm_patches.spans.planning.segments import SplicedSegment, places
+from vllm_patches.spans.planning.stages import Stage
 from vllm_patches.spans.prompt.markers import Marked
 
 # A span takes a row of the batch and at least one block, which fewer spliced tokens do not repay.
@@ -16,16 +16,9 @@ MIN_SPLICED_TOKENS = 16
 MAX_COST = 2
 
 
-def tokens_saved(spliced: Sequence[Interval], probe: Probe | None, num_prompt_tokens: int) -> int:
-    """Against computing the prompt exactly, once the sources are stored. Below 0 where splicing costs more.
-
-    With a probe, `spliced` is what the probe splices. Some of that is then repaired, and all else after
-    the first splice is computed twice.
-    """
-    num_spliced = count_tokens(spliced)
-    if probe is None or not spliced:
-        return num_spliced
-    return num_spliced - probe.usual_tokens - (num_prompt_tokens - spliced[0][0] - num_spliced)
+def tokens_saved(stage: Stage) -> int:
+    """Against computing it exactly, once its sources are stored. Below 0 where splicing costs more."""
+    return count_tokens(stage.probe.candidates) - stage.probe.usual_tokens - stage.num_repeated_tokens
 
 
 def pays(span: Marked, num_spliced_tokens: int, num_unshared_anchor_tokens: int) -> bool:
@@ -47,6 +40,7 @@ def is_affordable(plan: Plan) -> bool:
     """For a request that finds nothing stored."""
     sources = {document.key: document for document in plan.documents.values()}.values()
     cost = sum(len(one.tokens) - (len(one.anchor.tokens) if one.anchor else 0) for one in sources)
-    cost += plan.num_prompt_tokens - tokens_saved(plan.spliced_after(0), plan.probe, plan.num_prompt_tokens)
+    cost += plan.num_prompt_tokens - count_tokens(places(plan.unprobed))
+    cost -= sum(tokens_saved(stage) for stage in plan.stages if stage.segments)
     # A step that only copies computes one token in vain, which can happen once for each source.
     return cost + len(plan.documents) <= MAX_COST * plan.num_prompt_tokens

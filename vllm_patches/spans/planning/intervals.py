@@ -1,6 +1,7 @@
 """Half-open intervals of a prompt's token positions."""
 
 import bisect
+import itertools
 import reprlib
 from collections.abc import Iterator, Sequence
 
@@ -44,3 +45,18 @@ def clip(intervals: Sequence[Interval], start: int, end: int) -> list[Interval]:
 
 def count_tokens(intervals: Sequence[Interval]) -> int:
     return sum(end - start for start, end in intervals)
+
+
+def union(*lists: Sequence[Interval]) -> list[Interval]:
+    """Increasing, with intervals that touch or overlap joined."""
+    result: list[Interval] = []
+    for start, end in sorted(itertools.chain(*lists)):
+        if result and start <= result[-1][1]:
+            result[-1] = (result[-1][0], max(result[-1][1], end))
+        elif start < end:
+            result.append((start, end))
+    return result
+
+
+def difference(intervals: Sequence[Interval], gaps: Sequence[Interval]) -> list[Interval]:
+    return [part for start, end in intervals for part in subtract(start, end, gaps)]

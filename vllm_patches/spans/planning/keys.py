@@ -12,7 +12,7 @@ from vllm_patches.spans.planning.segments import SplicedSegment
 
 # Ends every hash of ours. KV events carry a hash's last 8 bytes, so ours can be told from vLLM's there.
 HASH_SUFFIX = b"spanblck"
-# In its place for a request's block that is evicted early.
+# In its place for a request's block that holds nothing but spliced KV.
 EXPENDABLE_SUFFIX = b"spanxpnd"
 _DIGEST_BYTES = 32 - len(HASH_SUFFIX)
 
@@ -80,6 +80,9 @@ class ApproximateHasher:
 
     A block's hash covers its tokens and images, what is spliced into it and the hash before it. So requests
     share blocks exactly as far as their KV is the same, through generated tokens and into later turns too.
+
+    By a block's index, `restarts` has what stands for the hash before it, where a stage begins. `revisions`
+    has the signature of the last repair that wrote it again, which changes no other block's hash.
     """
 
     def __init__(
@@ -88,19 +91,17 @@ class ApproximateHasher:
         documents: Mapping[int, Document],
         block_size: int,
         root: bytes,
-        is_probe: bool = False,
         num_lookahead_tokens: int = 0,
         media: Sequence[Media] = (),
-        is_for_one_question: bool = False,
         is_shared: bool = False,
+        restarts: Mapping[int, bytes] | None = None,
+        revisions: Mapping[int, bytes] | None = None,
     ) -> None:
         # As in vLLM's hashes, a block waits for and covers the later tokens that a drafter's KV depends on.
         self._lookahead = num_lookahead_tokens
-        # A probe's blocks will be written again, so it must not find those of a request without gaps.
-        self._label = b"probe " if is_probe else b""
         # With shared blocks, which tokens a block holds depends on where their segment ends.
         self._is_shared = is_shared
-        self._media, self._is_for_one_question = media, is_for_one_question
+        self._media, self._restarts, self._revisions = media, restarts or {}, revisions or {}
         self._segments, self._documents, self._block_size, self._root = segments, documents, block_size, root
 
     def __call__(self, request: HashedTokens) -> list[bytes]:
@@ -116,20 +117,24 @@ class ApproximateHasher:
         for start in range(first, request.num_tokens - self._lookahead - size + 1, size):
             end, num_spliced = start + size, 0
             covered = tokens[start - first : end - first + self._lookahead]
-            digest = sha256(b"spliced" + parent + covered.tobytes())
+            digest = sha256(b"spliced" + self._restarts.get(start // size, parent) + covered.tobytes())
             if self._media and (media := within(self._media, start, end + self._lookahead)):
                 digest.update(ascii(list(media)).encode())
             while index < len(segments) and segments[index].start < end:
                 segment = segments[index]
                 digest.update(b"%d %d %d " % (segment.start, min(segment.end, end), segment.offset))
-                digest.update(self._label + self._documents[segment.span].key)
+                digest.update(self._documents[segment.span].key)
                 if self._is_shared:
                     digest.update(b"shared up to %d " % segment.end)
                 num_spliced += min(segment.end, end) - max(segment.start, start)
                 if segment.end > end:
                     break
                 index += 1
-            is_expendable = num_spliced == size or self._is_for_one_question
-            parent = digest.digest()[:_DIGEST_BYTES] + (EXPENDABLE_SUFFIX if is_expendable else HASH_SUFFIX)
-            hashes.append(parent)
+            parent = digest.digest()[:_DIGEST_BYTES] + (
+                EXPENDABLE_SUFFIX if num_spliced == size else HASH_SUFFIX
+            )
+            revision = self._revisions.get(start // size)
+            hashes.append(
+                sha256(revision + parent).digest()[:_DIGEST_BYTES] + HASH_SUFFIX if revision else parent
+            )
         return hashes

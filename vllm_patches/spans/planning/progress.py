@@ -16,7 +16,8 @@ A request whose plan has a probe takes this way instead of PREFILLING:
 
         WAITING --PROBE_ALLOCATED--> PROBING --PROMPT_PROBED--> AWAITING_SCORES --GAPS_CHOSEN--> REPAIRING
 
-SEGMENTS_PASSED then makes it ORDINARY. After LOAD_FAILED its probe starts again, from PREFILLING.
+With another stage to go, it is PROBING again. Otherwise SEGMENTS_PASSED makes it ORDINARY.
+After LOAD_FAILED its probe starts again, from PREFILLING.
 PREEMPTED takes any running request back to WAITING.
 """
 
@@ -33,11 +34,11 @@ class Phase(Enum):
     LOADING = auto()
     # We lay out its steps. Between them the workers hold a placeholder under its id.
     PREFILLING = auto()
-    # The probe goes through the prompt. vLLM's count stays at the first splice, from where repair will start.
+    # The probe goes through the prompt. vLLM's count stops at the stage's start.
     PROBING = auto()
     # The probe's last step is scheduled, and its scores have not come back yet.
     AWAITING_SCORES = auto()
-    # As PREFILLING, but the probe has left every segment's KV in place.
+    # As PREFILLING, but the segments that were probed are in place, and it may be behind vLLM's count.
     REPAIRING = auto()
     # It is past its last segment, and vLLM schedules it like any other request.
     ORDINARY = auto()
@@ -66,7 +67,7 @@ _TRANSITIONS = {
     Event.BLOCKS_ALLOCATED: ({Phase.WAITING, Phase.LOADING, Phase.PREFILLING}, Phase.PREFILLING),
     Event.SEGMENTS_PASSED: ({Phase.WAITING, Phase.PREFILLING, Phase.REPAIRING}, Phase.ORDINARY),
     # From PREFILLING, where a failed load leaves it.
-    Event.PROBE_ALLOCATED: ({Phase.WAITING, Phase.PROBING, Phase.PREFILLING}, Phase.PROBING),
+    Event.PROBE_ALLOCATED: ({Phase.WAITING, Phase.PROBING, Phase.PREFILLING, Phase.REPAIRING}, Phase.PROBING),
     Event.PROMPT_PROBED: ({Phase.PROBING}, Phase.AWAITING_SCORES),
     Event.GAPS_CHOSEN: ({Phase.AWAITING_SCORES}, Phase.REPAIRING),
     Event.LOAD_FAILED: (RUNNING_PHASES, Phase.PREFILLING),
@@ -76,21 +77,27 @@ _TRANSITIONS = {
 
 @dataclass(frozen=True)
 class Progress:
-    """A request at the start of a step. The first two counts are vLLM's, and include generated tokens."""
+    """A request at the start of a step. The first two counts are vLLM's, and include generated tokens.
+
+    Once it has begun a probe, its pass has come to `num_walked_tokens`. Earlier passes have left the first
+    `num_placed_tokens` in its blocks.
+    """
 
     phase: Phase
     num_computed_tokens: int
     num_tokens: int
-    num_probed_tokens: int = 0
+    num_walked_tokens: int = 0
+    num_placed_tokens: int = 0
 
     def position(self, plan: Plan) -> int:
         """The first position whose KV is still missing."""
         if self.phase is Phase.LOADING:
             return min(self.num_computed_tokens, plan.holes[0][0])
-        is_probing = self.phase in (Phase.PROBING, Phase.AWAITING_SCORES)
-        return self.num_probed_tokens if is_probing else self.num_computed_tokens
+        is_staged = self.phase in (Phase.PROBING, Phase.AWAITING_SCORES, Phase.REPAIRING)
+        return self.num_walked_tokens if is_staged else self.num_computed_tokens
 
     def needs_proposal(self, plan: Plan) -> bool:
         if self.phase is Phase.WAITING:
-            return plan.next_segment(self.num_computed_tokens) < len(plan.segments)
+            hit = self.num_computed_tokens
+            return plan.next_segment(hit) < len(plan.segments) or bool(plan.stage) or plan.lacks_kept(hit)
         return self.phase is not Phase.ORDINARY

@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 from vllm_patches.spans.planning.intervals import Interval, count_tokens
 from vllm_patches.spans.planning.keys import Document
 from vllm_patches.spans.planning.plan import Plan
-from vllm_patches.spans.planning.progress import Phase, Progress
+from vllm_patches.spans.planning.progress import Progress
 from vllm_patches.spans.planning.segments import Segment, SplicedSegment
 
 
@@ -62,6 +62,7 @@ class Proposal:
     source_ends: how far to compute each source that is still missing, by its key.
     num_tokens: what vLLM is told that the request takes. With 0 the request waits.
     is_last: the last run lies behind every segment, so the request goes on from it as an ordinary one.
+    num_final_tokens: vLLM's count after the step. It never falls, and stops short of what is being probed.
     """
 
     start: int
@@ -69,6 +70,7 @@ class Proposal:
     source_ends: Mapping[bytes, int]
     num_tokens: int
     is_last: bool
+    num_final_tokens: int
 
     @property
     def num_extra_rows(self) -> int:
@@ -86,12 +88,14 @@ def propose(
     segments, start = plan.segments, progress.position(plan)
 
     def is_available(index: int) -> bool:
-        needs_source = progress.phase is not Phase.REPAIRING and isinstance(segments[index], SplicedSegment)
+        segment = segments[index]
+        needs_source = isinstance(segment, SplicedSegment) and segment.end > progress.num_placed_tokens
         return not needs_source or (index in sources and sources[index].ready)
 
     # Admission made sure that a source fits in the pool beside the prompt. A preempted request also has
     # generated tokens to recompute, for which there may be room only once its sources are released.
     limit = plan.num_prompt_tokens if sources else progress.num_tokens
+    limit = plan.stage.end if plan.stage else limit
     own = walk(
         segments, plan.next_segment(start), start, limit, budget.num_tokens, budget.num_rows, is_available
     )
@@ -114,10 +118,13 @@ def propose(
             source_ends[key] = min(len(source.document.tokens), computed + budget.num_tokens - num_tokens)
             num_tokens += source_ends[key] - computed
     is_last = bool(own.runs) and own.runs[-1][0] >= (segments[-1].end if segments else 0)
-    is_last &= plan.probe is None
+    num_final_tokens = min(own.end, plan.stage.start) if plan.stage else own.end
+    if plan.stages:
+        num_final_tokens = max(num_final_tokens, progress.num_computed_tokens)
+    is_last &= plan.stage is None and own.end == num_final_tokens
     # vLLM skips a request that takes no tokens, so a step of copies or loads computes one token in vain.
     has_work = own.end > start or any(source.waits_for_blocks for source in sources.values())
-    return Proposal(start, own, source_ends, num_tokens or int(has_work), is_last)
+    return Proposal(start, own, source_ends, num_tokens or int(has_work), is_last, num_final_tokens)
 
 
 def walk(

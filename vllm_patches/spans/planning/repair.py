@@ -5,9 +5,12 @@ the question's tokens pays it, in any head. Whatever scores well is repaired, so
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from vllm_patches.spans.planning.intervals import Interval, clip, count_tokens, subtract
+from vllm_patches.spans.planning.intervals import Interval, clip, count_tokens, difference, union
+
+if TYPE_CHECKING:
+    from numpy import ndarray
 
 # A model notes where it is in a prompt at the start of each document. Stored spans all have the same note.
 HEAD = 8
@@ -28,6 +31,10 @@ MAX_SHARE = 0.5
 _USUAL_TOKENS, _USUAL_SHARE = 180, 0.2
 # Each run is a row of the batch, and reads its whole context. So runs that are close are joined.
 MAX_RUNS, _LEAST_APART = 40, 4
+# What attention counts for, from the middle of a long question. That may be what is asked, or a document.
+WEIGHT_OF_MIDDLE = 0.5
+# A later turn adds a run to an earlier turn's spans only if its best score is this many times the threshold.
+_CLEARLY = 1.5
 
 
 class Asked(NamedTuple):
@@ -48,6 +55,7 @@ class Probe(NamedTuple):
     candidates: what the probe splices, among which the gaps are chosen.
     effort: scales how many tokens are chosen by their scores.
     max_runs: the most by which the gaps may add to the number of spliced stretches.
+    texts: long ordinary text between the candidates. The probe computes it, and gaps are chosen in it too.
     """
 
     question_start: int
@@ -56,15 +64,20 @@ class Probe(NamedTuple):
     ends_in_question: bool = True
     effort: float = 1.0
     max_runs: int = MAX_RUNS
+    texts: Sequence[Interval] = ()
+
+    @property
+    def stretches(self) -> list[Interval]:
+        return sorted([*self.candidates, *self.texts])
 
     @property
     def usual_tokens(self) -> int:
-        chosen = self.effort * min(_USUAL_TOKENS, _USUAL_SHARE * count_tokens(self.candidates))
-        return count_tokens(heads(self.candidates)) + round(chosen)
+        chosen = self.effort * min(_USUAL_TOKENS, _USUAL_SHARE * count_tokens(self.stretches))
+        return count_tokens(heads(self.stretches)) + round(chosen)
 
     @property
     def most_tokens(self) -> int:
-        return int(MAX_SHARE * count_tokens(self.candidates))
+        return int(MAX_SHARE * count_tokens(self.stretches))
 
 
 def heads(spans: Sequence[Interval]) -> list[Interval]:
@@ -81,29 +94,78 @@ def plan_probe(spans: Sequence[Interval], asked: Asked, effort: float) -> Probe 
     )
 
 
-def choose_gaps(probe: Probe, scores: Sequence[float]) -> list[Interval] | None:
-    """`scores` has one for each position of the prompt. None if repair will not do."""
+def choose_gaps(
+    probe: Probe,
+    scores: Sequence[float],
+    earlier: Sequence[Interval] = (),
+    unrepaired: Sequence[Interval] = (),
+) -> list[Interval] | None:
+    """`scores` has one for each position up to the question's end. None if repair will not do.
+
+    `earlier` are the stretches of a conversation's earlier turns, and `unrepaired` is what is left of them.
+    """
     import numpy as np
 
-    is_open = np.zeros(len(scores), bool)
-    for start, end in probe.candidates:
-        is_open[start + HEAD : end] = True
+    own = probe.stretches
     # Heads are left out, since they draw attention whatever is asked.
-    reach = len(_SPREAD) // 2
-    smooth = (
-        np.convolve(np.where(is_open, scores, 0), np.divide(_SPREAD, sum(_SPREAD)))[reach:-reach] * is_open
+    is_open = _mask(difference([*earlier, *own], heads([*earlier, *own])), len(scores))
+    smooth = _smoothed(scores, is_open)
+    best_first = np.argsort(-smooth, kind="stable")
+    count = round(probe.effort * _count(probe, smooth[best_first], int(is_open.sum())))
+    is_open[best_first[:count]] = False
+    longest_first = sorted(_runs(is_open & _mask(own, len(scores))), key=lambda one: one[0] - one[1])
+    longest_first = longest_first[: len(own) + probe.max_runs]
+    gaps = difference(
+        own, sorted((start, end) for start, end in longest_first if end - start >= _LEAST_APART)
     )
-    num_asking = np.clip(len(scores) - probe.question_start, *_QUESTION_TOKENS)
+    if count_tokens(gaps) > probe.most_tokens:
+        if not earlier:
+            return None
+        gaps = own
+    threshold = smooth[best_first[min(count, len(scores) - 1)]]
+    return [*_still_lacking(scores, unrepaired, threshold, probe.max_runs), *gaps]
+
+
+def _count(probe: Probe, best_first: "ndarray", num_open: int) -> int:
+    """How many of these scores are worth repairing."""
+    num_asking = min(max(len(best_first) - probe.question_start, _QUESTION_TOKENS[0]), _QUESTION_TOKENS[1])
     threshold = _THRESHOLD * (num_asking / _QUESTION_TOKENS[0]) ** _GROWTH
     threshold *= 1 if probe.ends_in_question else _THRESHOLD_SHARE_OF_ECHO
-    best_first = np.argsort(-smooth, kind="stable")
-    relative = smooth.sum() / (_SUM_OVER_THRESHOLD * max(np.count_nonzero(is_open), 1) ** 0.25)
-    num_covering = np.searchsorted(smooth[best_first].cumsum(), (1 - _MOST_LEFT_OUT) * smooth.sum())
-    count = min(np.count_nonzero(smooth > threshold), max(np.count_nonzero(smooth > relative), num_covering))
-    is_open[best_first[: round(probe.effort * count)]] = False
-    edges = np.flatnonzero(np.diff(is_open, prepend=False, append=False)).reshape(-1, 2).tolist()
-    longest_first = sorted(((start, end) for start, end in edges), key=lambda one: one[0] - one[1])
-    longest_first = longest_first[: len(probe.candidates) + probe.max_runs]
-    kept = sorted((start, end) for start, end in longest_first if end - start >= _LEAST_APART)
-    gaps = [gap for candidate in probe.candidates for gap in subtract(*candidate, kept)]
-    return gaps if count_tokens(gaps) <= probe.most_tokens else None
+    relative = best_first.sum() / (_SUM_OVER_THRESHOLD * max(num_open, 1) ** 0.25)
+    num_covering = best_first.cumsum().searchsorted((1 - _MOST_LEFT_OUT) * best_first.sum())
+    return int(min((best_first > threshold).sum(), max((best_first > relative).sum(), num_covering)))
+
+
+def _still_lacking(
+    scores: Sequence[float], unrepaired: Sequence[Interval], threshold: float, max_runs: int
+) -> list[Interval]:
+    if not unrepaired:
+        return []
+    smooth = _smoothed(scores, _mask(unrepaired, len(scores)))
+    peaks = sorted(((smooth[slice(*run)].max(), run) for run in _runs(smooth > threshold)), reverse=True)
+    runs = sorted(run for peak, run in peaks[:max_runs] if peak > _CLEARLY * threshold)
+    slivers = [(start, end) for start, end in difference(unrepaired, runs) if end - start < _LEAST_APART]
+    return union(runs, slivers) if runs else []
+
+
+def _smoothed(scores: Sequence[float], is_open: "ndarray") -> "ndarray":
+    import numpy as np
+
+    reach = len(_SPREAD) // 2
+    return np.convolve(np.where(is_open, scores, 0), np.divide(_SPREAD, sum(_SPREAD)))[reach:-reach] * is_open
+
+
+def _mask(intervals: Sequence[Interval], length: int) -> "ndarray":
+    import numpy as np
+
+    mask = np.zeros(length, bool)
+    for start, end in intervals:
+        mask[start:end] = True
+    return mask
+
+
+def _runs(mask: "ndarray") -> list[Interval]:
+    import numpy as np
+
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2).tolist()
+    return [(start, end) for start, end in edges]

@@ -30,7 +30,14 @@ class CachedSegment(NamedTuple):
     end: int
 
 
-Segment = SplicedSegment | LoadedSegment | CachedSegment
+class KeptSegment(NamedTuple):
+    """Positions [start, end), which an earlier pass of the same request has left in its blocks."""
+
+    start: int
+    end: int
+
+
+Segment = SplicedSegment | LoadedSegment | CachedSegment | KeptSegment
 
 
 def spliced_segments(
@@ -46,3 +53,15 @@ def spliced_segments(
         for number, span in enumerate(spans)
         for start, end in subtract(max(span.start, 1), min(span.end, num_prompt_tokens - 1), gaps)
     ]
+
+
+def without(segments: Sequence[SplicedSegment], gaps: Sequence[Interval]) -> list[SplicedSegment]:
+    return [
+        SplicedSegment(start, end, whole.span, whole.offset + start - whole.start)
+        for whole in segments
+        for start, end in subtract(whole.start, whole.end, gaps)
+    ]
+
+
+def places(parts: Sequence[Segment | Marked]) -> list[Interval]:
+    return [(one.start, one.end) for one in parts]

@@ -3,7 +3,8 @@
 That tests the cache layout, each layer's rotation and the splice together.
 """
 
-from collections.abc import Container, Sequence
+import functools
+from collections.abc import Container, Mapping, Sequence
 
 import torch
 
@@ -11,12 +12,15 @@ from vllm_patches.spans.kv.layout import Layer
 from vllm_patches.spans.kv.moves import Moves, Splicer
 from vllm_patches.spans.kv.torch_splice import TorchSplicer
 from vllm_patches.spans.messages import Report
+from vllm_patches.spans.worker import scoring
 from vllm_patches.spans.worker.repeated_prompt import relative_errors
 
 KERNEL_DEVICES = ("cuda",)
 # Relative error. Several times what rounding leaves, and well under the 0.8 of a wrong base or style.
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.03, torch.bfloat16: 0.08, torch.float8_e5m2: 0.3}
 _E4M3_TOLERANCE = 0.15
+# The kernel rounds queries to 16 bits, where the cache has no more.
+_SCORE_TOLERANCE = 0.03
 
 
 class Failed(Exception):
@@ -63,6 +67,29 @@ def verify(layers: Sequence[Layer], moves: Moves, deeper: Container[str] = ()) -
     except Exception as failure:
         return in_torch, Report(error=error, method="torch", kernel_failure=str(failure) or repr(failure))
     return kernel, Report(error=error, method="Triton")
+
+
+def verify_scoring(shapes: Mapping[Layer, scoring.Shape], moves: Moves) -> tuple[scoring.Scoring, str]:
+    """The kernel if it agrees with torch on the keys at the moves' sources. Otherwise torch, and why."""
+    in_torch, device = functools.partial(scoring.in_torch, shapes), next(iter(shapes)).cache.device
+    if device.type not in KERNEL_DEVICES:
+        return in_torch, ""
+    slots = torch.stack([moves.sources(group) for group in range(moves.num_groups)]).to(device)
+    generator, queries = torch.Generator().manual_seed(0), {}
+    for layer, shape in shapes.items():
+        keys = layer.read(slots[layer.group])[..., layer.layout.keys.start : layer.layout.keys.stop]
+        noise = torch.randn(3, shape.num_query_heads, keys.shape[-1], generator=generator).to(device)
+        # So that logits are near 1, whatever the model's scale.
+        queries[layer] = noise / keys.norm(dim=-1).max().clamp(min=1e-6)
+    asking = scoring.Asking(queries, slots, {})
+    try:
+        from vllm_patches.spans.worker.triton_scoring import TritonScoring
+
+        kernel = TritonScoring(shapes)
+        torch.testing.assert_close(kernel(asking), in_torch(asking), rtol=_SCORE_TOLERANCE, atol=1e-6)
+    except Exception as failure:
+        return in_torch, str(failure) or repr(failure)
+    return kernel, ""
 
 
 def tolerance(layer: Layer) -> float:

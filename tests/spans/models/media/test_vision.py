@@ -12,7 +12,7 @@ from tests.spans.helpers import Case, counter, difference, doc, engine, schedule
 from tests.spans.offloading import RAM, empty_the_pool, run_counting
 from tests.spans.test_models import NEAR, far
 from tests.spans.test_query_aware import DEBUG, chosen_by, repaired
-from vllm_patches.spans.features.eviction.expendable import is_expendable
+from vllm_patches.spans.features.eviction.expendable import is_copy
 
 A, B, C = doc("a", 100), doc("b", 77), doc("c", 90)
 FIRST = "The lighthouse on Skerry Point was built from granite, and its lamp burned whale oil until 1887."
@@ -133,7 +133,7 @@ class TestEachFamily:
         case = WithImages.of(text(0, 23), A, picture(1), text(1, 40), B, text(2, 60))
         case.run(llm, 8)
         pool = scheduler_of(llm).kv_cache_manager.block_pool
-        pool.evict_blocks({block.block_id for block in pool.blocks if is_expendable(block)})
+        pool.evict_blocks({block.block_id for block in pool.blocks if is_copy(block)})
         output = case.run(llm, 8)
         assert ", cached " in log[-1]
         assert case.error(reference, output, 8) < 1e-3

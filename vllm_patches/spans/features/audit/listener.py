@@ -163,7 +163,7 @@ class Auditor(Listener):
         spans = state.plan.spans
         if len(spans) == 1:
             return Shape.ONE_SPAN
-        asked = question.find(state.request.prompt_token_ids, spans, [], self.cache.admission.turns)
+        asked = question.find(state.request.prompt_token_ids, spans, [], self.cache.admission.stager.turns)
         return Shape.QUESTION_LAST if asked.ends_in_question else Shape.QUESTION_FIRST
 
     def _sampling(self, params: Any) -> Sampling:

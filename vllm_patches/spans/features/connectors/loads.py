@@ -42,5 +42,5 @@ def failed(state: RequestState, planner: Planner) -> None:
         request.num_computed_tokens = min(request.num_computed_tokens, plan.holes[0][0])
         state.plan = Plan(plan.num_prompt_tokens)
     leases.release(state, planner.sources)
-    planner.probes.abandoned(state)
+    planner.probes.start_again(state)
     state.on(Event.LOAD_FAILED)

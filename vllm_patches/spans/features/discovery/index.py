@@ -85,7 +85,7 @@ class Index:
         new = new[: MAX_SPANS - len(earlier)]
         spans = [*earlier, *new]
         if policy and policy.probes:
-            spans = choice.worth_using(earlier, new, len(tokens), first, policy)
+            spans = choice.worth_using(earlier, new, len(tokens), policy)
         if prompt.long_parts:
             spans = self._long_parts.merge(tenant, prompt.token_ids, prompt.long_parts, spans)
         return Sighting(spans, hashes)

@@ -8,7 +8,6 @@ from vllm_patches.spans import interfaces
 from vllm_patches.spans.engine.interfaces import Request
 from vllm_patches.spans.feature import PATCH_NAME
 from vllm_patches.spans.features.sharing import SHARE, backend
-from vllm_patches.spans.features.sharing.interfaces import GroupTables
 from vllm_patches.spans.features.sharing.placement import Sharing
 from vllm_patches.spans.hooks import support
 from vllm_patches.spans.hooks.engine import rehearsal
@@ -24,8 +23,6 @@ def _problems_in_scheduler(scheduler: interfaces.Scheduler) -> Iterator[str]:
         yield "the model's layers do not all have full attention with one size of KV"
     if manager.block_pool.hash_block_size != scheduler.block_size:
         yield "the prefix cache matches parts of blocks"
-    if missing := interfaces.missing_attributes((GroupTables, groups[0])):
-        yield f"this vLLM has no {', '.join(missing)}"
 
 
 class SharingListener(Listener):

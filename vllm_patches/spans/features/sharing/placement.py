@@ -7,7 +7,6 @@ are sent have the sources' blocks, which leases keep in place until the request 
 
 from collections.abc import Container, Iterable
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 
@@ -17,7 +16,6 @@ from vllm_patches.spans.engine.placement import Allocation, Placement, tables_to
 from vllm_patches.spans.engine.request_state import RequestState
 from vllm_patches.spans.engine.source import Source
 from vllm_patches.spans.features.sharing import layout
-from vllm_patches.spans.features.sharing.interfaces import GroupTables
 from vllm_patches.spans.hooks.engine.cache import SpanCache
 from vllm_patches.spans.messages import Copy, Step
 from vllm_patches.spans.planning.plan import Plan
@@ -41,6 +39,9 @@ class Sharing(Placement):
         if request.media:
             # Under M-RoPE, only the workers know how far an image moves the spans after it.
             self._log_copying(request, "it has images or videos")
+            return plan
+        if plan.stages and (plan.unprobed or len(plan.stages) > 1):
+            self._log_copying(request, "it is a conversation that is repaired turn by turn")
             return plan
         if not layout.num_shared_blocks(plan, self._size):
             return plan
@@ -145,7 +146,7 @@ class Sharing(Placement):
                 one.span for one in state.plan.spliced if layout.place(one, self._size).shared.num_blocks
             }
         elif state.phase in (Phase.PREFILLING, Phase.PROBING):
-            position = state.num_probed_tokens if state.plan.probe else state.request.num_computed_tokens
+            position = state.num_walked_tokens if state.plan.probe else state.request.num_computed_tokens
             needed = {one.span for one in state.plan.spliced if one.end <= position}
         else:
             return
@@ -159,8 +160,7 @@ class Sharing(Placement):
     def _keep_own_blocks(self, request: Request, num_blocks: int, shared: Container[int]) -> None:
         """Gives it a table of at least `num_blocks`, with the null block at just the `shared` places."""
         pool, manager = self.pool, self._scheduler.kv_cache_manager
-        (group,) = manager.coordinator.single_type_managers
-        table = cast(GroupTables, group).req_to_blocks[request.request_id]
+        (table,) = request.block_tables()
         null_block = manager.block_pool.blocks[0]
         table += [null_block] * (num_blocks - len(table))
         # The places that have a block and need none, or the other way round.

@@ -142,6 +142,14 @@ class RequestAdapter:
     def block_ids(self) -> Blocks:
         return self._manager.get_block_ids(self.request_id)
 
+    def block_tables(self) -> BlockTables:
+        return [one.req_to_blocks[self.request_id] for one in self._manager.coordinator.single_type_managers]
+
+    def publish_block(self, block_index: int) -> None:
+        pool, size = self._manager.block_pool, self._scheduler.block_size
+        for group, table in enumerate(self.block_tables()):
+            pool.cache_full_blocks(self.original, table, block_index, block_index + 1, size, group)
+
     def publish_blocks(self, num_tokens: int) -> None:
         self._manager.cache_blocks(self.original, num_tokens)
 
@@ -154,7 +162,7 @@ class RequestAdapter:
         if own := self.original.prefill_stats:
             external = max(own.num_external_cached_tokens - holes, 0)
             own.set(own.num_prompt_tokens, own.num_local_cached_tokens + spliced, external)
-        if spliced and self._manager.prefix_cache_stats:
+        if spliced > 0 and self._manager.prefix_cache_stats:
             self._manager.prefix_cache_stats.hits += spliced
         # An asynchronous load was reported steps ago, and a counter cannot be lowered.
         if holes and (loads := self._scheduler.connector_prefix_cache_stats) and loads.hits >= holes:

@@ -80,6 +80,7 @@ class SpanCache:
         if change is not Change.ADAPTER:
             # The weights decide what a probe chooses.
             self.planner.probes.forget_choices()
+            self.admission.stager.forget()
         for listener in self.listeners:
             listener.invalidated(change)
         return True

@@ -39,6 +39,7 @@ from vllm_patches.spans.planning.anchor import anchor_tokens
 from vllm_patches.spans.planning.policies import GapPolicy
 from vllm_patches.spans.planning.question import turns_of
 from vllm_patches.spans.planning.rehearsal import Rehearsal
+from vllm_patches.spans.planning.staging import Stager
 
 # vLLM's own ways to update the weights. A trainer may bring others, which `workers_were_called` is for.
 _WEIGHT_UPDATES = ("reload_weights", "update_weights", "finish_weight_update")
@@ -113,7 +114,10 @@ def _make_ready(
 ) -> None:
     scheduler = cache.scheduler
     pool, vocab_size = PoolAdapter(scheduler), scheduler.vllm_config.model_config.get_vocab_size()
-    cache.admission = Admission(pool, policy, anchor, scheduler.max_model_len, vocab_size, cache.listeners)
+    stager = Stager(len(anchor), pool.block_size, support.keeps_whole_blocks(scheduler))
+    cache.admission = Admission(
+        pool, policy, anchor, scheduler.max_model_len, vocab_size, stager, cache.listeners
+    )
     cache.planner = Planner(cache.states, pool, LimitsAdapter(scheduler), cache.stats, max_context_tokens)
     cache.cached_blocks = CachedBlocks(scheduler.kv_cache_manager.block_pool, pool.block_sizes.lanes)
     cache.background = Background(scheduler, cache.engine, pool.drafting)
@@ -133,8 +137,8 @@ def _start(engine: Any, scheduler: interfaces.Scheduler) -> None:
     if not obstacle:
         tokenizer = _tokenizer(config.model_config)
         _make_ready(cache, policy, _anchor(config.model_config, tokenizer), limit)
-        cache.admission.turns = turns_of(tokenizer)
-        cache.admission.decode = tokenizer.decode if tokenizer else None
+        cache.admission.stager.turns = turns_of(tokenizer)
+        cache.admission.stager.decode = tokenizer.decode if tokenizer else None
         engine.model_executor.span_cache = cache
         cache.lost_in_workers = functools.partial(_lost_in_workers, engine.model_executor)
         # The engine's method takes its clients' calls. Those that the engine makes itself go past it.
@@ -195,6 +199,8 @@ def _lost_in_workers(executor: Any) -> str:
 def _announce(cache: SpanCache, reports: Sequence[Any]) -> None:
     for failure in {report.kernel_failure for report in reports} - {""}:
         logger.warning("span_cache: using the torch splice, since the Triton kernel failed: %s", failure)
+    for failure in {report.scoring_failure for report in reports} - {""}:
+        logger.warning("span_cache: scoring probes in torch, since the Triton kernel failed: %s", failure)
     if os.environ.get("VLLM_USE_RUST_FRONTEND", "0").strip() not in ("", "0"):
         logger.warning(
             "span_cache: patches do not reach vLLM's Rust front end, so cache_span has no effect and "

@@ -8,12 +8,14 @@ from vllm_patches.spans.hooks.worker.listener import WorkerListener
 from vllm_patches.spans.interfaces import InputBatch, ModelRunner, Original
 from vllm_patches.spans.messages import SCORES_PREFIX, ProbeScores, Step
 from vllm_patches.spans.planning.block_sizes import BlockSizes
+from vllm_patches.spans.planning.repair import WEIGHT_OF_MIDDLE
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from vllm_patches.spans.hooks.worker.layers import LayerReader
     from vllm_patches.spans.kv.layout import Layer
+    from vllm_patches.spans.kv.moves import Moves
 
 
 class Scorer:
@@ -26,12 +28,17 @@ class Scorer:
         block_sizes: BlockSizes,
         reader_for: Callable[[object], "LayerReader"],
         listeners: Sequence[WorkerListener],
+        trial: "Moves",
     ) -> None:
+        """The kernel is tried on the keys at the sources of `trial`."""
+        from vllm_patches.spans.worker.scoring import Shape
+        from vllm_patches.spans.worker.self_check import verify_scoring
+
         self._runner, self._block_sizes, self._listeners = runner, block_sizes, listeners
         self._attention: Mapping[str, Any] = runner.compilation_config.static_forward_context
         self._layers = self._choose(layers) if runner.is_last_pp_rank else []
-        # The last error in scoring.
-        self.failure = ""
+        # The last error in scoring, and why it is done in torch on a device that should run the kernel.
+        self.failure = self.kernel_failure = ""
         self._steps: Mapping[str, Step] = {}
         self._in_batch: dict[str, slice] = {}
         self._queries: dict[tuple[str, str], Tensor] = {}
@@ -39,6 +46,9 @@ class Scorer:
         for name, reader in self._readers.items():
             reader.watch_queries(self._attention[name], functools.partial(self._keep, name))
         if self._layers:
+            modules = {layer: self._attention[layer.name] for layer in self._layers}
+            shapes = {layer: Shape(_window_of(one), one.num_heads) for layer, one in modules.items()}
+            self._scoring, self.kernel_failure = verify_scoring(shapes, trial)
             runner.prompt_logprobs_worker.span_scorer = self
 
     @property
@@ -101,32 +111,31 @@ class Scorer:
         from vllm_patches.spans.hooks.worker.layers import by_query_head
         from vllm_patches.spans.kv.layout import slot_numbers
         from vllm_patches.spans.kv.moves import upload
-        from vllm_patches.spans.worker.scoring import attention_received
+        from vllm_patches.spans.worker.scoring import Asking
 
         positions = np.arange(step.rows[-1].end)
         block_ids, size = self._block_sizes.in_smallest_blocks(step).block_ids, self._block_sizes.smallest
         tables = np.array([table[: -(-len(positions) // size)] for table in block_ids])
         slots = upload(torch.from_numpy(slot_numbers(tables, positions, size)), self._runner.device)
-        scores = torch.zeros(len(positions), device=slots.device)
         angles = {
             rope: found
             for rope in {layer.rope for layer in self._layers}
             for listener in self._listeners
             if (found := listener.key_angles(step, rope, tables.shape[1]))
         }
+        queries = {}
         for layer in self._layers:
-            attention = self._attention[layer.name]
-            queries = self._readers[layer.name].scaled_queries(
-                attention, self._queries[request_id, layer.name]
-            )
+            attention, kept = self._attention[layer.name], self._queries[request_id, layer.name]
+            queries[layer] = self._readers[layer.name].scaled_queries(attention, kept)
             if layer.cache.element_size() == 1:
-                queries = queries * by_query_head(attention._k_scale, attention.num_heads)
-            window = _window_of(attention)
-            received = attention_received(
-                layer, queries, slots[layer.group], window, angles.get(layer.rope, ())
-            )
-            scores = torch.maximum(scores, received)
-        return scores
+                queries[layer] = queries[layer] * by_query_head(attention._k_scale, attention.num_heads)
+        weights = None
+        if step.question and step.question.middle:
+            by_position = torch.ones(len(positions))
+            for start, end in step.question.middle:
+                by_position[start:end] = WEIGHT_OF_MIDDLE
+            weights = upload(by_position[step.question.start :], slots.device)
+        return self._scoring(Asking(queries, slots, angles, weights))
 
 
 def _window_of(attention: Any) -> int:

@@ -88,11 +88,9 @@ def _prepare(worker: Worker, block_sizes: BlockSizes, features: Sequence[tuple[s
 
     scored = [layer for layer in layers if not any(layer.name in one.unscored_layers() for one in listeners)]
     span_worker.layers = layers
-    span_worker.splice, span_worker.scorer = (
-        splice,
-        Scorer(runner, scored, block_sizes, reader_for, listeners),
-    )
-    return report
+    scorer = Scorer(runner, scored, block_sizes, reader_for, listeners, trial)
+    span_worker.splice, span_worker.scorer = splice, scorer
+    return dataclasses.replace(report, scoring_failure=scorer.kernel_failure)
 
 
 def _require_patched_runner(runner: ModelRunner) -> None:

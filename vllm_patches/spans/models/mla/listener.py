@@ -52,7 +52,9 @@ class MlaListener(Listener):
 
     def planned(self, plan: Plan, request: Request) -> Plan:
         if self.expands_contexts:
-            plan = replace(plan, probe=plan.probe and plan.probe._replace(max_runs=expansion.MAX_PROBED_RUNS))
+            limit = expansion.MAX_PROBED_RUNS
+            stages = [one._replace(probe=one.probe._replace(max_runs=limit)) for one in plan.stages]
+            plan = replace(plan, stages=stages, stage=next(iter(stages), None))
             if not expansion.pays(plan):
                 raise Fallback(FallbackReason.SPANS_TOO_SHORT)
         return plan
