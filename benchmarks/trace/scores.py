@@ -23,7 +23,7 @@ from vllm_patches.spans.planning.intervals import Interval, difference
 from vllm_patches.spans.planning.plan import Plan
 from vllm_patches.spans.prompt.builder import Prompt
 
-REQUESTS, CONVERSATIONS, TURNS = 24, 4, 5
+REQUESTS, CONVERSATIONS, AGENTS, TURNS = 24, 4, 1, 5
 # Few, so that the model computes each once.
 _NUM_PASSAGES = 12
 # A request draws from this many recordings, the nearest to it.
@@ -31,7 +31,7 @@ _NEAREST = 4
 
 
 class Recording(NamedTuple):
-    """`conversation` is -1 for a request of the trace."""
+    """`conversation` is -1 for a request of the trace. The last are agents', whose follow-ups are results."""
 
     conversation: int
     turn: int
@@ -63,12 +63,15 @@ def record(engine: Engine, trace: Sequence[Sequence[Part]], squad: Path, seed: i
         rest = [part for part in parts if part.kind in ("history", "question")]
         probe(text.request([*system, *generator.sample(passages, 6), *rest]), -1, 0)
     documents = [Part("passage", -number - 1, 400) for number in range(_NUM_PASSAGES)]
-    for conversation in range(CONVERSATIONS):
+    for conversation in range(CONVERSATIONS + AGENTS):
         shown = generator.sample(documents, 8)
         messages: list[Message] = []
         for turn, about in enumerate(generator.sample(shown, TURNS)):
             question, answer = text.ask(about, conversation)
-            messages.append(("user", [*(Doc(text.text(one)) for one in shown if not turn), question]))
+            if turn and conversation >= CONVERSATIONS:
+                messages.append(("tool", [text.text(Part("passage", -100 * conversation - turn, 400))]))
+            else:
+                messages.append(("user", [*(Doc(text.text(one)) for one in shown if not turn), question]))
             probe(template.chat(messages), conversation, turn)
             messages.append(("assistant", [answer]))
     return recordings
@@ -95,10 +98,12 @@ class TypicalScores:
 
         # Only a recorded conversation has follow-ups, and theirs must go with its first turn.
         is_long = num_open > 2500
-        firsts = [one for one in self._recordings if not one.turn and (one.conversation >= 0) == is_long]
+        firsts = [one for one in self._recordings if not one.turn and one.conversation < CONVERSATIONS]
+        firsts = [one for one in firsts if (one.conversation >= 0) == is_long]
         chosen = random.Random(first.key).choice(sorted(firsts, key=distance)[:_NEAREST])
         if turn := plan.stages.index(stage):
             conversation = chosen.conversation if is_long else first.key[0] % CONVERSATIONS
+            conversation = CONVERSATIONS + first.key[0] % AGENTS if stage.kept else conversation
             later = [one for one in self._recordings if one.turn and one.conversation == conversation]
             chosen = later[(turn - 1) % len(later)]
         scores = np.zeros(stage.end, np.float32)

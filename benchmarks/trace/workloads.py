@@ -81,6 +81,13 @@ def _adds_tools(agent: _Agent, turn: int) -> Iterator[list[Message]]:
     yield agent.messages()
 
 
+def _starts_anew(agent: _Agent, turn: int) -> Iterator[list[Message]]:
+    """Each turn is a new task, and in time the instructions get a new opening."""
+    opening = made_up(("opening", turn // _CHANGES_AT), 100)
+    (_, system), *_ = agent.messages()
+    yield [("system", [opening, *system]), ("user", [made_up((agent.seed, turn, "task"), 200)])]
+
+
 AGENTS: dict[str, Callable[[_Agent, int], Iterator[list[Message]]]] = {
     "grows": _grows,
     "prunes once": _prunes_once,
@@ -89,6 +96,7 @@ AGENTS: dict[str, Callable[[_Agent, int], Iterator[list[Message]]]] = {
     "retries": _retries,
     "drops a tool for a turn": _drops_a_tool,
     "adds tools": _adds_tools,
+    "changes its opening": _starts_anew,
 }
 
 

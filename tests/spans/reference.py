@@ -1,13 +1,17 @@
 """What the span cache should compute, written on `transformers` alone.
 
 Nothing is cached, copied or rotated. Each document follows its own anchor in one long sequence, at the
-positions that it has in the prompt, and an attention mask says who sees whom.
+positions that it has in the prompt, and an attention mask says who sees whom. A token that several passes
+compute is there once for each, and a pass sees the latest that is not later than itself.
 """
+
+import functools
 
 import torch
 import transformers
 
-from tests.spans.helpers import EFFORT, planned_probe
+from tests.spans.helpers import EFFORT
+from tests.spans.passes import default_passes
 from vllm_patches.spans.planning import repair
 
 
@@ -20,42 +24,67 @@ class Reference:
         self.model = self.model_class.from_pretrained(
             model, revision=revision, dtype=torch.float32, attn_implementation="eager" if eager else "sdpa"
         )
-        self.anchor = anchor
+        self.anchor, self.turns = anchor, None
 
     def logprobs(self, prompt, spans, gap, generated):
-        """[len(generated), vocabulary]. `spans` are (start, end); `gap` is a length or a set."""
-        return self._run(prompt, spans, gap, generated)[0].logits[0].log_softmax(-1)
+        """[len(generated), vocabulary]. `spans` are (start, end); `gap` is a length, a set, or None for the
+        default policy."""
+        spans, passes = (
+            self._by_default(prompt, spans) if gap is None else self._with_gaps(prompt, spans, gap)
+        )
+        passes.append(dict(enumerate([prompt[-1], *generated[:-1]], len(prompt) - 1)))
+        output, _ = self._run([*prompt, *generated[:-1]], spans, passes, len(generated))
+        return output.logits[0].log_softmax(-1)
 
-    def attention_received(self, prompt, spans, probe):
-        """The most attention that the question pays each position, in the later half of the layers."""
-        start = probe.question_start
-        echoed = [*prompt[:start], *probe.echo, *prompt[start + len(probe.echo) :]]
-        self.model.set_attn_implementation("eager")
-        output, positions = self._run(echoed, spans, range(start, len(prompt)), [0], output_attentions=True)
-        self.model.set_attn_implementation("sdpa")
-        later = torch.cat(output.attentions[len(output.attentions) // 2 :])
-        weights = later[:, :, start - len(prompt) :].amax((0, 1, 2))
-        return torch.zeros(len(prompt)).index_add(0, positions.clamp(min=0), weights)
-
-    @torch.no_grad()
-    def _run(self, prompt, spans, gap, generated, **options):
-        tokens = [*prompt, *generated[:-1]]
-        # Token, place in the prompt, place in its own sequence, that sequence, whether the prompt sees it.
-        entries, spliced = [], set()
-        for number, (start, end) in enumerate(spans, 1):
+    def _with_gaps(self, prompt, spans, gap):
+        spliced = set()
+        for start, end in spans:
             redone = range(start, start + gap) if isinstance(gap, int) else gap
             kept = {p for p in range(max(start, 1), min(end, len(prompt) - 1)) if p not in redone}
             size = len(kept) if isinstance(gap, int) else end - start
-            if size < 16 or size <= len(self.anchor) % 16:
-                continue  # too short to pay
-            spliced |= kept
-            for own, token in enumerate([*self.anchor, *prompt[start:end]]):
+            # Or it is too short to pay.
+            spliced |= kept if size >= 16 and size > len(self.anchor) % 16 else set()
+        return spans, [{p: token for p, token in enumerate(prompt) if p not in spliced}]
+
+    def _by_default(self, prompt, spans, effort=EFFORT, turns=None, **changes):
+        attend, media = functools.partial(self._attention_received, prompt), self._media(prompt)
+        return default_passes(
+            prompt, spans, attend, len(self.anchor), effort, turns or self.turns, media, **changes
+        )
+
+    def _attention_received(self, prompt, spans, passes, stage):
+        """The most attention that the question pays each position, in the later half of the layers."""
+        self.model.set_attn_implementation("eager")
+        output, positions = self._run(prompt, spans, passes, 1, output_attentions=True)
+        self.model.set_attn_implementation("sdpa")
+        start, factors = stage.probe.question_start, torch.ones(stage.end)
+        for low, high in stage.kept:
+            factors[low:high] = repair.WEIGHT_OF_MIDDLE
+        later = torch.cat(output.attentions[len(output.attentions) // 2 :])
+        weights = (later[:, :, start - stage.end :] * factors[start:, None]).amax((0, 1, 2))
+        return torch.zeros(len(prompt)).index_add(0, positions.clamp(min=0), weights)[: stage.end].tolist()
+
+    @torch.no_grad()
+    def _run(self, tokens, spans, passes, num_logits, **options):
+        def replaced_by(position, after):
+            return next((n for n in range(after + 1, len(passes)) if position in passes[n]), len(passes))
+
+        # Token, place in the prompt, place in its own sequence, that sequence, and the passes that see it.
+        entries = []
+        for number, (start, end) in enumerate(spans, 1):
+            for own, token in enumerate([*self.anchor, *tokens[start:end]]):
                 position = start - len(self.anchor) + own
-                entries.append((token, position, own, number, position in kept))
-        entries += [(token, p, p, 0, True) for p, token in enumerate(tokens) if p not in spliced]
-        ids, position, own, sequence, in_prompt = torch.tensor(entries).T
+                entries.append(
+                    (token, position, own, number, 0, replaced_by(position, -1) * (position >= start))
+                )
+        for number, computed in enumerate(passes):
+            entries += [
+                (token, p, p, 0, number, replaced_by(p, number)) for p, token in sorted(computed.items())
+            ]
+        ids, position, own, sequence, first_pass, end_pass = torch.tensor(entries).T
         is_prompt = sequence[:, None] == 0
-        sees = torch.where(is_prompt, in_prompt[None].bool(), sequence[:, None] == sequence[None])
+        in_prompt = (first_pass[None] <= first_pass[:, None]) & (first_pass[:, None] < end_pass[None])
+        sees = torch.where(is_prompt, in_prompt, sequence[:, None] == sequence[None])
         sees &= position[:, None] >= position[None]
 
         config = self.model.config.get_text_config()
@@ -75,7 +104,7 @@ class Reference:
         # GPT-J looks positions up in a table, so none may be negative. A common shift changes nothing.
         positions = self._rotary_positions(tokens, spans, position, sequence) + len(self.anchor)
         output = self.model(
-            ids[None], attention_mask=mask, position_ids=positions, logits_to_keep=len(generated), **options
+            ids[None], attention_mask=mask, position_ids=positions, logits_to_keep=num_logits, **options
         )
         return output, position
 
@@ -85,21 +114,15 @@ class Reference:
     def _rotary_positions(self, tokens, spans, position, sequence):
         return position[None]
 
-    def repaired_by_default(self, prompt, spans, effort=EFFORT, turns=None, **changes):
+    def repaired_by_default(self, prompt, spans, **options):
         """The positions in spans that the default policy recomputes."""
         in_spans = {position for span in spans for position in range(*span)}
-        if not (probe := planned_probe(prompt, spans, effort, turns, self._media(prompt))):
-            return {position for head in repair.heads(spans) for position in range(*head)}
-        scores = self.attention_received(prompt, spans, probe).tolist()
-        gaps = repair.choose_gaps(probe._replace(**changes), scores)
-        assert gaps, "the default policy would compute this prompt exactly"
-        displaced = (probe.question_start, len(prompt))
-        return {position for run in (*gaps, displaced) for position in range(*run)} & in_spans
+        repaired = set().union(*self._by_default(prompt, spans, **options)[1]) & in_spans
+        assert repaired != in_spans, "the default policy would compute this prompt exactly"
+        return repaired
 
     def error(self, output, spans, gap=None):
         """The largest difference in any top log-probability of a vLLM output, at any step."""
-        if gap is None:
-            gap = self.repaired_by_default(list(output.prompt_token_ids), spans)
         completion = output.outputs[0]
         expected = self.logprobs(list(output.prompt_token_ids), spans, gap, list(completion.token_ids))
         return max(

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import itertools
 from collections import Counter, deque
 
 import numpy as np
@@ -19,13 +18,13 @@ from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, KVConnectorOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
+from tests.spans.passes import TURNS, default_passes
 from tests.spans.runner import Runner
 from vllm_patches.spans import messages
 from vllm_patches.spans.hooks import selection
 from vllm_patches.spans.hooks.engine.adapters import block_sizes_of
 from vllm_patches.spans.hooks.engine.start import attach as attach_span_cache
 from vllm_patches.spans.kv.moves import moves
-from vllm_patches.spans.planning import likeness, question, repair
 from vllm_patches.spans.planning.policies import QueryAware
 
 BLOCK = 16
@@ -60,7 +59,7 @@ def attach(scheduler, policy, anchor, max_context_tokens=None):
     """With the features that need no workers."""
     wanted = selection.wanted(scheduler.vllm_config)
     features = [one for one in wanted if one.name not in ("audit", "offloading", "sharing", "mla")]
-    attach_span_cache(scheduler, policy, anchor, features, max_context_tokens)
+    attach_span_cache(scheduler, policy, anchor, features, max_context_tokens).admission.stager.turns = TURNS
 
 
 def make_request(name, tokens, extra_args, max_tokens=1, **options):
@@ -131,41 +130,43 @@ class Simulation:
 
     def expect(self, request, spans, gap):
         """What each of the request's slots must hold, from its spans alone. Without a gap it is probed."""
-        length = request.num_prompt_tokens
-        tokens = list(request.prompt_token_ids)
-        spans, probe = _by_default(tokens, spans) if gap is None else (spans, None)
-        if probe:
-            start, displaced = probe.question_start, (probe.question_start, length)
-            echoed = [*tokens[:start], *probe.echo, *tokens[start + len(probe.echo) :]]
-            probed = self._signatures(request, echoed, spans, set(range(*displaced)))
-            gaps = [*(repair.choose_gaps(probe, _scores(probed, start, length)) or spans), displaced]
-        else:
-            gaps = [(start, min(start + (repair.HEAD if gap is None else gap), end)) for start, end in spans]
-            spans = [
-                (s, e)
-                for (s, e), (_, g) in zip(spans, gaps, strict=True)
-                if min(e, length - 1) - max(g, 1) >= SHORTEST
-            ]
-        redone = {position for start, end in gaps for position in range(start, end)}
-        self.expected[request.request_id] = self._signatures(request, tokens, spans, redone)
-        self.salts[request.request_id] = request.cache_salt
+        tokens, salt = list(request.prompt_token_ids), request.cache_salt
 
-    def _signatures(self, request, tokens, spans, redone):
-        salt, spliced = request.cache_salt, {}
+        def attend(spans, passes, stage):
+            return _scores(
+                self._signatures(tokens, salt, spans, passes), stage.probe.question_start, stage.end
+            )
+
+        if spans and gap is None:
+            stager = self.scheduler.span_cache.admission.stager
+            spans, passes = default_passes(
+                tokens,
+                spans,
+                attend,
+                len(ANCHOR),
+                1.0,
+                TURNS if stager.can_revise else TURNS._replace(reply=()),
+            )
+        else:
+            parts = [range(max(start + gap, 1), min(end, len(tokens) - 1)) for start, end in spans]
+            spliced = {position for part in parts if len(part) >= SHORTEST for position in part}
+            passes = [{p: token for p, token in enumerate(tokens) if p not in spliced}]
+        signatures = self._signatures(tokens, salt, spans, passes)
+        for _ in range(request.max_tokens):
+            self.extend(signatures, signatures[-1] % 500, salt)
+        self.expected[request.request_id], self.salts[request.request_id] = signatures, salt
+
+    def _signatures(self, tokens, salt, spans, passes):
+        signatures = [None] * len(tokens)
         for start, end in spans:
             source = []
             for token in ANCHOR + tokens[start:end]:
                 self.extend(source, token, salt)
-            kept = set(range(max(start, 1), min(end, len(tokens) - 1))) - redone
-            spliced.update({position: source[len(ANCHOR) + position - start] for position in kept})
-        signatures = []
-        for position in range(len(tokens) + request.max_tokens):
-            if position in spliced:
-                signatures.append(spliced[position])
-            else:
-                self.extend(
-                    signatures, tokens[position] if position < len(tokens) else signatures[-1] % 500, salt
-                )
+            signatures[start:end] = source[len(ANCHOR) :]
+        for position, token in (one for computed in passes for one in sorted(computed.items())):
+            earlier = signatures[:position]
+            self.extend(earlier, token, salt)
+            signatures[position] = earlier[-1]
         return signatures
 
     def schedule(self):
@@ -258,15 +259,6 @@ class Simulation:
         assert signature == self.expected[name][row["at"] - 1], f"{name} read the wrong KV"
         row["tokens"].append(signature % 500)
         return row["tokens"][-1:]
-
-
-def _by_default(tokens, spans):
-    """The spans that the default policy splices, and its probe."""
-    long = [(start, end) for start, end in spans if end - start >= SHORTEST]
-    distinct = list(itertools.compress(long, likeness.are_distinct(tokens, long)))
-    if not distinct:
-        return [], None
-    return distinct, repair.plan_probe(distinct, question.find(tokens, long, [], question.Turns()), 1.0)
 
 
 def _scores(signatures, start, end):

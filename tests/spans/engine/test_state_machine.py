@@ -15,7 +15,10 @@ from hypothesis.stateful import (
 )
 
 from tests.spans.helpers import Case, doc, engine, scheduler_of, text
+from tests.spans.passes import first_turn, next_turn
 from vllm_patches.spans.engine.cached_runs import CachedRuns
+from vllm_patches.spans.engine.probes import Probes
+from vllm_patches.spans.engine.revision import Revision
 from vllm_patches.spans.features.eviction.expendable import is_copy
 
 EXAMPLES = int(os.environ.get("STATE_MACHINE_EXAMPLES", "120"))
@@ -34,7 +37,7 @@ class Machine(RuleBasedStateMachine):
         super().__init__()
         self.configs, self.connector, self.seen = configs, connector, seen
         self.open, self.approximate, self.sim = {}, set(), None
-        self.cases, self.simulation = [], simulation
+        self.cases, self.turns, self.simulation = [], [], simulation
 
     @initialize(
         blocks=st.sampled_from([12, 14, 18, 40]),
@@ -80,13 +83,39 @@ class Machine(RuleBasedStateMachine):
         copies=st.integers(1, 2),
     )
     def arrive(self, parts, gap, max_tokens, salt, priority, loaded, edges, load_async, copies):
-        from tests.spans.simulation import make_request
-
         self.cases.append((parts, gap, max_tokens, salt, priority, loaded, edges, load_async, copies))
         case = Case.of(*(PARTS[number] for number in parts))
         if gap == "probed":
             case = Case.of(*(PARTS[number] for number in parts[:2]), PARTS[2], PARTS[3], text(loaded % 2, 11))
         case = Case(case.tokens[:150], [(start, min(end, 150)) for start, end in case.spans if start < 150])
+        self.send(case, gap, max_tokens, salt, priority, loaded, edges, load_async, copies)
+
+    @rule(
+        after=st.integers(0, 20),
+        question=st.sampled_from([text(1, 2), text(2, 9), text(3, 20), text(4, 100), PARTS[3]]),
+        steps=st.sampled_from([0, 3, 30, 30]),
+        copies=st.integers(1, 2),
+    )
+    def talk(self, after, question, steps, copies):
+        """One of the last turns goes on, so conversations branch too. They begin where none fits."""
+        turns = [next_turn(case, answer, question) for case, answer in self.turns[-2:]]
+        turns = [case for case in turns if len(case.tokens) <= 170]
+        opening = [PARTS[4], text(5, 50 * (after % 3 == 0)), PARTS[2], text(after % 2, 8)]
+        case = turns[after % len(turns)] if turns else first_turn(*opening)
+        name = self.send(case, "probed", 4, None, 0, 0, [], False, copies)
+        self.turns.append((case, [one % 500 for one in self.sim.expected[name][len(case.tokens) - 1 : -2]]))
+        self.step(steps)
+
+    @rule(questions=st.lists(st.integers(0, 9), min_size=2, max_size=4), loses_copies=st.booleans())
+    def converse(self, questions, loses_copies):
+        for question in questions:
+            self.talk(question, text(question, 12), 30, 1)
+            if loses_copies:
+                self.evict_copies()
+
+    def send(self, case, gap, max_tokens, salt, priority, loaded, edges, load_async, copies):
+        from tests.spans.simulation import make_request
+
         for _ in range(copies):
             name = str(len(self.sim.expected))
             length = None if gap == "probed" else gap
@@ -113,6 +142,7 @@ class Machine(RuleBasedStateMachine):
             if name in self.scheduler.span_cache.planner.states:
                 self.approximate.add(name)
             self.open[name] = request
+        return name
 
     @rule(count=st.integers(1, 12))
     def step(self, count):
@@ -209,7 +239,8 @@ class Machine(RuleBasedStateMachine):
 def test_every_read_is_right_budgets_hold_and_everything_ends(monkeypatch, tiny, model, connector):
     with engine(tiny(model), max_model_len=256) as llm:
         configs = (scheduler_of(llm).vllm_config, scheduler_of(llm).kv_cache_config)
-    explore(monkeypatch, configs, connector, "cached runs", "fallbacks:no_room")
+    in_conversations = ("revisions", "steps back") if model == "llama" else ()
+    explore(monkeypatch, configs, connector, "cached runs", "fallbacks:no_room", *in_conversations)
 
 
 @pytest.mark.parametrize(("method", "connector"), [("draft_model", True), ("eagle", False)])
@@ -230,8 +261,18 @@ def test_with_shared_blocks_every_read_is_right_and_no_source_is_written(monkeyp
 
 def explore(monkeypatch, configs, connector, *events, simulation=None):
     """The run must meet these events, beside the usual ones."""
-    seen, copy = Counter(), CachedRuns.copy
-    monkeypatch.setattr(CachedRuns, "copy", lambda *args: seen.update(["cached runs"]) or copy(*args))
+    seen = Counter()
+
+    def watch(owner, name, event):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: seen.update([event]) or original(*args))
+
+    watch(CachedRuns, "copy", "cached runs")
+    watch(Revision, "publish", "revisions")
+    watch(Probes, "step_back", "steps back")
+    # So that the made-up scores of a follow-up often choose something.
+    for name in ("_EDGE", "_CLEARLY"):
+        monkeypatch.setattr(f"vllm_patches.spans.planning.repair.{name}", 1)
     events = ("hits", "misses", "preempted", "probed_tokens", *events)
     run_until_seen(lambda: Machine(configs, connector, seen, simulation), seen, events, EXAMPLES, 20)
     assert seen["failed_probes"] == 0

@@ -5,7 +5,11 @@ a stand-in: arguments are specialised, and kernels cached, by Triton's own launc
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -29,13 +33,29 @@ ROPES = {"halves": Rope((0.5,) * 64), "interleaved": Rope((0.5,) * 24, True), "n
 TOKEN_COUNTS = (63, 1, 16, 2, 4096)
 
 
-def compile_for(gpu, dtype, style):
+def pretend(gpu):
     driver = SimpleNamespace(
         get_current_device=lambda: gpu,
         get_current_stream=lambda device: 0,
         get_current_target=lambda: TARGETS[gpu],
     )
     triton.runtime.driver.set_active(driver)
+
+
+def spilled_bytes(kernel):
+    """What its registers do not hold."""
+    if "amdgcn" in kernel.asm:
+        return int(re.search(r"ScratchSize: (\d+)", kernel.asm["amdgcn"])[1])
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(kernel.kernel)
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def compile_for(gpu, dtype, style):
+    pretend(gpu)
     # A storage for each layer, as in vLLM's extensible cache.
     caches = [torch.zeros(2, 8, 16, 256, dtype=getattr(torch, dtype)) for _ in range(2)]
     if style == "rotary_last":

@@ -1,12 +1,10 @@
 """The Triton kernel, compiled for real GPUs. None is needed."""
 
-import json
-import os
 import re
-import subprocess
-import sys
 
 import pytest
+
+from tests.spans.kv.compiling import compile_cases
 
 # Every GPU gets bfloat16 and its own e4m3. The other types and styles are spread among them.
 NVIDIA = [
@@ -28,11 +26,7 @@ AMD = ["gfx942 bfloat16 halves", "gfx942 float8_e4m3fnuz halves", "gfx942 bfloat
 
 @pytest.fixture(scope="module")
 def compiled(tmp_path_factory):
-    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
-    command = [sys.executable, "-m", "tests.spans.kv.compile_for_gpus", *NVIDIA, *AMD]
-    done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+    return compile_cases("tests.spans.kv.compile_for_gpus", NVIDIA + AMD, tmp_path_factory.mktemp("triton"))
 
 
 @pytest.mark.parametrize("case", NVIDIA)

@@ -57,6 +57,13 @@ def test_a_model_that_scores_everything_higher_gets_a_bounded_repair():
     assert two == eight is not None
 
 
+def test_a_later_turn_adds_only_clear_peaks_that_are_not_repaired_yet():
+    peaks = {100: 0.9, 200: 0.9, 300: 0.2}
+    scores = [peaks.get(position, 0.02) for position in range(1100)]
+    ((start, end),) = repair.choose_gaps(repair.Probe(1084, ()), scores, SPANS, [(150, 500), (509, 1000)])
+    assert 190 < start < 200 < end < 210
+
+
 def test_only_a_lone_span_behind_a_short_lead_and_before_the_question_needs_no_probe():
     assert repair.plan_probe([(20, 900)], repair.Asked(900, (5, 6, 7, 8)), 1.0) is None
     assert repair.plan_probe([(20, 900)], repair.Asked(900, (5, 6, 7, 8), False), 1.0).candidates == [

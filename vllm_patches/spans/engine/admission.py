@@ -15,7 +15,7 @@ from vllm_patches.spans.planning.keys import Document
 from vllm_patches.spans.planning.plan import Plan
 from vllm_patches.spans.planning.policies import BUILT_IN, GapPolicy, SpanAware
 from vllm_patches.spans.planning.segments import SplicedSegment, places, spliced_segments
-from vllm_patches.spans.planning.staging import Prompt, Staged, Stager
+from vllm_patches.spans.planning.staging import Prompt, Seen, Staged, Stager
 from vllm_patches.spans.prompt import markers
 
 
@@ -32,11 +32,11 @@ class Admission:
     adapters: LoadedAdapters = field(default_factory=LoadedAdapters)
 
     def admit(
-        self, request: Request, spans: Sequence[markers.Marked] = (), num_repeated: int = 0
+        self, request: Request, spans: Sequence[markers.Marked] = (), seen: Seen | None = None
     ) -> Plan | None:
         """None for a request with nothing to splice. `spans` take the place of any that it marks.
 
-        Whoever found those may also know that the prompt's first `num_repeated` tokens were sent before.
+        Whoever found those may also know what was `seen` of the prompt before.
         """
         found = self._read_markers(request)
         if spans:
@@ -52,7 +52,7 @@ class Admission:
         staged = Staged(found.spans)
         if policy.probes:
             staged = self.stager.plan(
-                policy, Prompt(prompt, found.spans, tenant, request.media, num_repeated)
+                policy, Prompt(prompt, found.spans, tenant, request.media, seen or Seen())
             )
         unprobed = self._with_fixed_gaps(policy, request, staged)
         segments = [*unprobed, *(segment for stage in staged.stages for segment in stage.segments)]

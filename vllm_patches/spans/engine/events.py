@@ -10,6 +10,7 @@ from vllm_patches.spans.fallbacks import FallbackReason
 from vllm_patches.spans.messages import Step
 from vllm_patches.spans.planning.keys import Document
 from vllm_patches.spans.planning.plan import Plan
+from vllm_patches.spans.planning.staging import Seen
 from vllm_patches.spans.prompt.markers import Marked
 
 
@@ -33,9 +34,11 @@ class Events:
     def reason_to_run_exactly(self, request: Request) -> FallbackReason | None:
         return None
 
-    def find_spans(self, request: interfaces.Request, admit: Callable[[Sequence[Marked], int], bool]) -> bool:
-        """A feature may choose any request's spans. It then passes them to `admit`, with how many of the
-        first tokens it has seen before, and returns True. `admit` tells whether they will be spliced."""
+    def find_spans(
+        self, request: interfaces.Request, admit: Callable[[Sequence[Marked], Seen], bool]
+    ) -> bool:
+        """A feature may choose any request's spans. It then passes them to `admit`, with what it has
+        seen of the prompt before, and returns True. `admit` tells whether they will be spliced."""
         return False
 
     def planned(self, plan: Plan, request: Request) -> Plan:

@@ -25,11 +25,13 @@ def lease_ahead(
 
     A request that is about to start leases them all, and so waits until they all fit. But if that takes more
     than half the pool, the engine would have to drain first, so such a request goes source by source,
-    unless it reads their blocks in place.
+    unless it reads their blocks in place. So does a conversation that has lost some of its copies: the pool
+    is full, and the room for all their sources would cost the next conversation more than this one lost.
     """
     plan, is_running, pool = state.plan, state.request.is_running, placement.pool
     takes_all = not is_running and 2 * _num_blocks_with_all_sources(plan, placement) <= pool.num_usable_blocks
     takes_all |= plan.is_shared
+    is_refill = len(plan.stages) > 1 and bool(plan.cached) and not plan.is_shared
     own = leased_by(state)
     # A running request has had its prompt's blocks since it started.
     num_needed = headroom + (0 if is_running else placement.num_prompt_blocks(plan))
@@ -41,7 +43,9 @@ def lease_ahead(
             continue
         source = sources.lease(plan.documents[segment.span])
         num_needed += sum(one.num_missing_blocks for one in source.with_anchor() if one not in own)
-        if state.leases and not takes_all and num_needed > pool.num_free_blocks:
+        is_second_missing = not source.ready and source not in own and any(not one.ready for one in own)
+        has_no_room = not takes_all and num_needed > pool.num_free_blocks
+        if state.leases and (has_no_room or (is_refill and is_second_missing)):
             sources.release(source)
             return
         own.update(dict.fromkeys(source.with_anchor()))

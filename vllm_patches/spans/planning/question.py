@@ -94,7 +94,7 @@ def find(
 
 
 def exchanges(token_ids: Sequence[int], spans: Sequence[Interval], turns: Turns) -> list[Interval]:
-    """From the first span on, what each turn added: from the end of an answer to the start of the next.
+    """From the first span on, what each turn added: from its first message to the start of its answer.
 
     So the prompt of an earlier turn has the same exchanges, as far as it goes.
     """
@@ -110,15 +110,19 @@ def exchanges(token_ids: Sequence[int], spans: Sequence[Interval], turns: Turns)
     breaks = np.sort(
         np.r_[_places(tokens, turns.closing), _places(tokens, turns.opening), edges[:, 0], length]
     )
-    starts = breaks[np.searchsorted(breaks, ends[:-1])].tolist()
+    starts = breaks[np.searchsorted(breaks, ends[:-1])]
+    starts = (starts + len(turns.opening) * np.isin(starts, _places(tokens, turns.opening))).tolist()
     starts = [
         start if start < end else before for start, before, end in zip(starts, ends, ends[1:], strict=False)
     ]
     return list(zip([0, *starts], ends, strict=True))
 
 
-def has_users_turn(token_ids: Sequence[int], turns: Turns) -> bool:
-    return bool(len(_user_openings(np.asarray(token_ids), turns)))
+def is_in_later_result(before: Sequence[int], turns: Turns) -> bool:
+    """Whether what follows these tokens is a tool's result, and not the first since the user spoke."""
+    tokens = np.asarray(before)
+    last_opening = _user_openings(tokens, turns).max(initial=0)
+    return bool((_places(tokens, turns.reply) > last_opening).sum() > 1)
 
 
 def _user_openings(tokens: np.ndarray, turns: Turns) -> np.ndarray:

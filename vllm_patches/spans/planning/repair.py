@@ -33,8 +33,8 @@ _USUAL_TOKENS, _USUAL_SHARE = 180, 0.2
 MAX_RUNS, _LEAST_APART = 40, 4
 # What attention counts for, from the middle of a long question. That may be what is asked, or a document.
 WEIGHT_OF_MIDDLE = 0.5
-# A later turn adds a run to an earlier turn's spans only if its best score is this many times the threshold.
-_CLEARLY = 1.5
+# In an earlier turn's spans, a run needs this many times the threshold: at its edges, and at its best.
+_EDGE, _CLEARLY = 2, 4
 
 
 class Asked(NamedTuple):
@@ -142,8 +142,8 @@ def _still_lacking(
     if not unrepaired:
         return []
     smooth = _smoothed(scores, _mask(unrepaired, len(scores)))
-    peaks = sorted(((smooth[slice(*run)].max(), run) for run in _runs(smooth > threshold)), reverse=True)
-    runs = sorted(run for peak, run in peaks[:max_runs] if peak > _CLEARLY * threshold)
+    peaks = [(smooth[start:end].max(), (start, end)) for start, end in _runs(smooth > _EDGE * threshold)]
+    runs = sorted(run for peak, run in sorted(peaks)[-max_runs:] if peak > _CLEARLY * threshold)
     slivers = [(start, end) for start, end in difference(unrepaired, runs) if end - start < _LEAST_APART]
     return union(runs, slivers) if runs else []
 

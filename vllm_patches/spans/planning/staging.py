@@ -31,14 +31,25 @@ LEAST_IN_A_LATER_RESULT = 2048
 MAX_REMEMBERED = 1 << 14
 
 
+class Seen(NamedTuple):
+    """
+    num_repeated: so many of a prompt's first tokens were sent before.
+    first_length: that of the first prompt in its conversation to have its spans. The turns before that one
+        were computed without them, and so need no stages.
+    """
+
+    num_repeated: int = 0
+    first_length: int = 0
+
+
 class Prompt(NamedTuple):
-    """Its first `num_repeated` tokens are known to have been sent before."""
+    """`seen` is what is known of earlier requests, where the result may depend on them."""
 
     token_ids: Sequence[int]
     spans: Sequence[Marked]
     tenant: bytes = b""
     media: Sequence[Media] = ()
-    num_repeated: int = 0
+    seen: Seen = Seen()
 
 
 class Staged(NamedTuple):
@@ -99,7 +110,9 @@ class Stager:
     def _exchanges(self, prompt: Prompt) -> list[Interval]:
         if prompt.media or not self.can_revise:
             return [(0, len(prompt.token_ids))]
-        return question.exchanges(prompt.token_ids, places(prompt.spans), self.turns)
+        found = question.exchanges(prompt.token_ids, places(prompt.spans), self.turns)
+        num_together = sum(end <= prompt.seen.first_length for _, end in found)
+        return [(0, found[num_together - 1][1]), *found[num_together:]] if num_together else found
 
     def _follow_up(self, last: Stage, start: int, end: int, key: bytes) -> Stage:
         """For a turn that brings no spans. All of it is the question."""
@@ -117,12 +130,8 @@ class Stager:
     ) -> Staged | FallbackReason:
         """What a turn with new spans adds, or why they are plain text."""
         start, end = exchange
-        is_short_result = count_tokens(places(new)) < LEAST_IN_A_LATER_RESULT
-        if (
-            so_far.spans
-            and is_short_result
-            and not question.has_users_turn(prompt.token_ids[start:end], self.turns)
-        ):
+        is_short = count_tokens(places(new)) < LEAST_IN_A_LATER_RESULT and end > prompt.seen.first_length
+        if is_short and question.is_in_later_result(prompt.token_ids[: new[0].start], self.turns):
             return FallbackReason.SPANS_TOO_SHORT
         tokens, spans = prompt.token_ids[:end], places([span for span in prompt.spans if span.end <= end])
         if self.decode and fragments.is_in_fragments(tokens, places(new), self.decode):
@@ -132,7 +141,7 @@ class Stager:
             return FallbackReason.SPANS_TOO_ALIKE
         # Spans that are too alike are still not the user's words.
         images, num_answered = [one[:2] for one in prompt.media], start if so_far.spans else 0
-        asked = question.find(tokens, spans, images, self.turns, prompt.num_repeated, num_answered)
+        asked = question.find(tokens, spans, images, self.turns, prompt.seen.num_repeated, num_answered)
         probe = policy.plan_probe(places(distinct), asked)
         if probe is None and not so_far.stages:
             return Staged(distinct)

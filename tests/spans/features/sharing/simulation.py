@@ -62,7 +62,7 @@ class SharingSimulation(Simulation):
             self._read_by[name] = {step.block_ids[0][index] for one in step.shared for index in one.indices}
             plan = self.scheduler.span_cache.states[name].plan
             self.counts["shared"] += len(step.shared)
-            self.counts["shared after a probe"] += bool(step.shared and plan.prompt_key and not plan.probe)
+            self.counts["shared after a probe"] += bool(step.shared and plan.repairs and not plan.probe)
         shared = set().union(*self._read_by.values())
         self.counts["two readers"] += len(shared) < sum(map(len, self._read_by.values()))
         blocks = self.scheduler.kv_cache_manager.block_pool.blocks

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_patches.spans.features.discovery import choice, fingerprints, history, passages
+from vllm_patches.spans.features.discovery import fingerprints, history, passages
 from vllm_patches.spans.features.discovery.boundaries import Boundaries, Vocabulary
 from vllm_patches.spans.features.discovery.history import History, Passage
 from vllm_patches.spans.features.discovery.parts import LongParts
@@ -15,6 +15,8 @@ from vllm_patches.spans.features.discovery.prefixes import Prefixes
 from vllm_patches.spans.features.discovery.taught import Taught
 from vllm_patches.spans.planning.intervals import subtract
 from vllm_patches.spans.planning.policies import GapPolicy
+from vllm_patches.spans.planning.repair import Asked
+from vllm_patches.spans.planning.segments import places
 from vllm_patches.spans.prompt.markers import MAX_SPANS, Marked
 
 
@@ -39,6 +41,7 @@ class Sighting:
 
     spans: list[Marked]
     prefix_hashes: np.ndarray
+    first_length: int
 
 
 class Index:
@@ -67,9 +70,9 @@ class Index:
         tenant, tokens = prompt.tenant, _with_media_masked(prompt)
         hashes = fingerprints.of_prefixes(tokens, tenant)
         num_seen = self._prefixes.exact_length(hashes)
-        first, earlier = max(num_seen, prompt.prefix_hit), []
+        first, earlier, first_length = max(num_seen, prompt.prefix_hit), [], len(tokens)
         if continued := self._prefixes.continued(hashes, first):
-            earlier = list(continued.spans)
+            earlier, first_length = list(continued.spans), continued.first_length
             first = num_seen = min(continued.length, len(tokens))
         new = []
         if len(tokens) - num_seen >= fingerprints.WINDOW:
@@ -84,14 +87,26 @@ class Index:
             )
         new = new[: MAX_SPANS - len(earlier)]
         spans = [*earlier, *new]
-        if policy and policy.probes:
-            spans = choice.worth_using(earlier, new, len(tokens), policy)
+        if policy and not earlier and self._would_lose_a_prefix_hit(hashes, spans, policy):
+            return Sighting([], hashes, first_length)
         if prompt.long_parts:
             spans = self._long_parts.merge(tenant, prompt.token_ids, prompt.long_parts, spans)
-        return Sighting(spans, hashes)
+        return Sighting(spans, hashes, first_length)
 
     def record(self, sighting: Sighting, is_spliced: bool) -> None:
-        self._prefixes.add(sighting.prefix_hashes, sighting.spans if is_spliced else ())
+        self._prefixes.add(
+            sighting.prefix_hashes, sighting.spans if is_spliced else (), sighting.first_length
+        )
+
+    def _would_lose_a_prefix_hit(
+        self, hashes: np.ndarray, spans: Sequence[Marked], policy: GapPolicy
+    ) -> bool:
+        """Stock vLLM would hit all these spans, and a probe would repair them anew for every such prompt.
+
+        Computed exactly once, they are a prefix hit from then on.
+        """
+        is_repeated = bool(spans) and self._prefixes.was_spliced_up_to(hashes, spans[-1].end)
+        return is_repeated and policy.plan_probe(places(spans), Asked(spans[-1].end)) is not None
 
     def _passages(self, tenant: bytes, tokens: np.ndarray, windows: np.ndarray, first: int) -> list[Passage]:
         matches = self._history.matches(tenant, tokens, windows, first)

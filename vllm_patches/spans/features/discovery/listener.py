@@ -11,6 +11,7 @@ from vllm_patches.spans.features.discovery.vocabulary import vocabulary_of
 from vllm_patches.spans.hooks.engine.adapters import RequestAdapter
 from vllm_patches.spans.hooks.engine.listener import Listener
 from vllm_patches.spans.interfaces import require_attributes
+from vllm_patches.spans.planning.staging import Seen
 from vllm_patches.spans.prompt import markers
 from vllm_patches.spans.prompt.markers import Marked
 
@@ -28,7 +29,9 @@ class Discovery(Listener):
     def announcement(self) -> str:
         return "text that repeats is reused without markers"
 
-    def find_spans(self, request: interfaces.Request, admit: Callable[[Sequence[Marked], int], bool]) -> bool:
+    def find_spans(
+        self, request: interfaces.Request, admit: Callable[[Sequence[Marked], Seen], bool]
+    ) -> bool:
         """The index learns nothing of a request that is not discovery's business."""
         adapter, admission = RequestAdapter(request, self.scheduler), self.cache.admission
         if request.sampling_params is None or admission.reason_to_run_exactly(adapter):
@@ -50,7 +53,8 @@ class Discovery(Listener):
             admission.tenant(adapter), adapter.prompt_token_ids, prefix_hit, adapter.media, given.spans
         )
         sighting = self.index.see(prompt, admission.policy if given.gap_length is None else None)
-        self.index.record(sighting, is_spliced=bool(sighting.spans) and admit(sighting.spans, prefix_hit))
+        seen = Seen(prefix_hit, sighting.first_length)
+        self.index.record(sighting, is_spliced=bool(sighting.spans) and admit(sighting.spans, seen))
         return True
 
     def document_added(self, tenant: bytes, text: Sequence[int]) -> None:

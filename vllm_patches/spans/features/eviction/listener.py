@@ -34,9 +34,8 @@ class Eviction(Listener):
         require_attributes((QueueingPool, self._pool))
         self._demand, self._copies, self._spare = Demand(), ExpendableBlocks(), ExpendableBlocks()
         self._first_questions: set[RequestState] = set()
-        # Until they are freed, the ids of such a request's blocks, and of sources that were used once.
+        # The ids of such a request's blocks, from its end until vLLM frees them.
         self._repaired: set[int] = set()
-        self._unproven: set[int] = set()
         self._freed_at = np.zeros(len(self._pool.blocks))
         self.wrap(self._pool, "free_blocks", self._free_blocks)
         self.wrap(self._pool, "get_new_blocks", self._get_new_blocks)
@@ -47,8 +46,9 @@ class Eviction(Listener):
 
     def spliced(self, request: Request, document: Document, is_hit: bool) -> None:
         is_read_in_place = self.cache.states[request.request_id].plan.is_shared
-        if not (is_hit or is_read_in_place or self._demand.is_proven(document.key)):
-            self._unproven.update(self.cache.cached_blocks.find(document.own_hashes))
+        is_spare = not (is_hit or is_read_in_place or self._demand.is_proven(document.key))
+        for block_id in self.cache.cached_blocks.find(document.own_hashes) if is_spare or self._spare else ():
+            self._spare.update(self._pool.blocks[block_id], is_spare)
 
     def step_built(self, output: SchedulerOutput, steps: Mapping[str, Step]) -> None:
         copied = (
@@ -59,11 +59,11 @@ class Eviction(Listener):
                 self._spare.update(block, is_expendable=True)
 
     def leaves_blocks(self, state: RequestState, is_preempted: bool) -> None:
-        if state in self._first_questions and not is_preempted and state.request.num_computed_tokens > 0:
-            blocks = (block for table in state.request.block_tables() for block in table)
-            self._repaired.update(
-                one.block_id for one in blocks if one.block_hash and is_our_hash(one.block_hash)
-            )
+        is_for_one_question = state in self._first_questions and not is_preempted
+        for block in (block for table in state.request.block_tables() for block in table):
+            self._spare.update(block, is_expendable=False)
+            if is_for_one_question and block.block_hash and is_our_hash(block.block_hash):
+                self._repaired.add(block.block_id)
 
     def finished(self, state: RequestState) -> None:
         self._first_questions.discard(state)
@@ -81,9 +81,7 @@ class Eviction(Listener):
         self._freed_at[ids] = time.monotonic()
         for block in blocks:
             self._copies.update(block, is_copy(block) or block.block_id in self._repaired)
-            self._spare.update(block, block.block_id in self._unproven)
         self._repaired.difference_update(ids)
-        self._unproven.difference_update(ids)
         return None
 
     def _get_new_blocks(self, original: Original, num_blocks: int, *args: Any, **kwargs: Any) -> Any:

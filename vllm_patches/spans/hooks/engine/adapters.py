@@ -143,7 +143,10 @@ class RequestAdapter:
         return self._manager.get_block_ids(self.request_id)
 
     def block_tables(self) -> BlockTables:
-        return [one.req_to_blocks[self.request_id] for one in self._manager.coordinator.single_type_managers]
+        return [
+            one.req_to_blocks.get(self.request_id, [])
+            for one in self._manager.coordinator.single_type_managers
+        ]
 
     def publish_block(self, block_index: int) -> None:
         pool, size = self._manager.block_pool, self._scheduler.block_size

@@ -21,6 +21,7 @@ from vllm_patches.spans.hooks.engine.background import Background
 from vllm_patches.spans.hooks.engine.cached_blocks import CachedBlocks
 from vllm_patches.spans.planning.plan import Plan
 from vllm_patches.spans.planning.rehearsal import Rehearsal
+from vllm_patches.spans.planning.staging import Seen
 from vllm_patches.spans.prompt import markers
 from vllm_patches.spans.prompt.markers import Marked
 
@@ -111,12 +112,12 @@ class SpanCache:
         except Fallback as fallback:
             self.stats.record_fallback(request.request_id, fallback.reason, fallback.__cause__)
 
-    def _admit_quietly(self, request: interfaces.Request, spans: Sequence[Marked], num_repeated: int) -> bool:
+    def _admit_quietly(self, request: interfaces.Request, spans: Sequence[Marked], seen: Seen) -> bool:
         """The request has not asked for these spans, so if it runs exactly, that is neither counted nor
         logged."""
         adapter = RequestAdapter(request, self.scheduler)
         with contextlib.suppress(Fallback):
-            if not self._look_for_obstacle() and (plan := self.admission.admit(adapter, spans, num_repeated)):
+            if not self._look_for_obstacle() and (plan := self.admission.admit(adapter, spans, seen)):
                 self._add_plan(adapter, plan)
                 return True
         return False
