@@ -1,10 +1,12 @@
 """The splice against a plain copy of the same bytes, on a GPU. It needs only torch and Triton.
 With --attention: attention over shared blocks against vLLM's Triton attention over copies, which needs vLLM.
+With --scoring: a probe's scores by the kernel against torch, for a question of 64 tokens.
 
 python -m benchmarks.kernel [--tokens 4000] [--layers 32] [--heads 8] [--head-size 128] [--dtype bfloat16]
 """
 
 import argparse
+import functools
 import random
 import statistics
 import sys
@@ -19,8 +21,12 @@ from vllm_patches.spans.kv.rope import Rope
 from vllm_patches.spans.kv.torch_splice import TorchSplicer
 from vllm_patches.spans.kv.triton_splice import TritonSplicer
 from vllm_patches.spans.messages import Copy, Step
+from vllm_patches.spans.worker import scoring
+from vllm_patches.spans.worker.triton_scoring import TritonScoring
 
 BLOCK, SPAN, GAP = 64, 500, 32
+# Tokens, and query heads for each KV head.
+QUESTION, GROUP = 64, 4
 
 
 def median_seconds(work: Callable[[], object], device: torch.device, repeats: int) -> float:
@@ -34,6 +40,23 @@ def median_seconds(work: Callable[[], object], device: torch.device, repeats: in
     return statistics.median(seconds[1:])
 
 
+def time_scoring(layers: list[Layer], num_tokens: int, repeats: int) -> int:
+    """Returns 1 if the two disagree."""
+    later, device = layers[len(layers) // 2 :], layers[0].cache.device
+    pages, kv_heads, _, width = later[0].cache.shape
+    shapes = dict.fromkeys(later, scoring.Shape(0, GROUP * kv_heads))
+    shape = (min(QUESTION, num_tokens), GROUP * kv_heads, width // 2)
+    queries = {layer: torch.randn(shape, device=device) * (width // 2) ** -0.5 for layer in later}
+    asking = scoring.Asking(queries, torch.randperm(pages * BLOCK, device=device)[None, :num_tokens], {})
+    ways = {"torch": functools.partial(scoring.in_torch, shapes), "kernel": TritonScoring(shapes)}
+    expected, found = (score(asking) for score in ways.values())
+    difference = ((found - expected).norm() / expected.norm()).item()
+    print(f"relative difference of the two scorings: {difference:.1e}")
+    for label, score in ways.items():
+        print(f"{label:8}{median_seconds(functools.partial(score, asking), device, repeats) * 1e3:9.3f} ms")
+    return int(not difference < 0.03)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"tokens": 4000, "layers": 32, "heads": 8, "head-size": 128, "repeats": 30}.items():
@@ -43,6 +66,7 @@ def main() -> None:
         "--device", default="cuda", help="cpu, with TRITON_INTERPRET=1, only tries the script"
     )
     parser.add_argument("--attention", action="store_true")
+    parser.add_argument("--scoring", action="store_true")
     arguments = parser.parse_args()
     device, size = torch.device(arguments.device), arguments.head_size
     if device.type == "cuda" and not torch.cuda.is_available():
@@ -63,6 +87,8 @@ def main() -> None:
     rope = Rope(tuple(5e5 ** (-2 * i / size) for i in range(size // 2)))
     declared = Declared(arguments.heads, size, size)
     layers = [Layer(*recognise(cache.transpose(1, 2), declared, BLOCK), rope=rope) for cache in pool]
+    if arguments.scoring:
+        sys.exit(time_scoring(layers, arguments.tokens, arguments.repeats))
     kernel, in_torch = TritonSplicer(layers), TorchSplicer(layers)
     batches = list(moves(steps, BLOCK))
     uploaded = [batch.to(device) for batch in batches]

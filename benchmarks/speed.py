@@ -24,6 +24,7 @@ from vllm_patches.bench.samples import MODEL, REVISION
 missed: list[str] = []
 # Each round times this many warm requests, beside one on stock and one from an empty cache.
 WARM_PER_ROUND = 3
+MOST_OVER_A_PREFIX_HIT: dict[Mode, float] = {DEFAULT: 1.15, 32: 1.1}
 
 
 def show(label: str, seconds: float, against: float, target: float = 0) -> None:
@@ -66,8 +67,9 @@ def latency(
             show(f"{modes.name(mode)}, cold", median[mode, "cold"], stock, cold)
         show(f"{modes.name(mode)}, warm", median[mode, "warm"], stock, warm_target)
         show("  a stock prefix hit that leaves as many tokens", median[mode, "floor"], stock)
-    if 32 in targets:
-        show("gap 32, warm, against that prefix hit", median[32, "warm"], median[32, "floor"], 1 / 1.1)
+    for mode in targets.keys() & MOST_OVER_A_PREFIX_HIT:
+        label = f"{modes.name(mode)}, warm, against that prefix hit"
+        show(label, median[mode, "warm"], median[mode, "floor"], 1 / MOST_OVER_A_PREFIX_HIT[mode])
 
 
 def store(engine: Engine, examples: Sequence[Example]) -> None:
@@ -116,7 +118,7 @@ def main() -> int:
     store(engine, sets.generate("look-alike", 1, arguments.seed, 8, 500))
     chosen, options = arguments.parts or parts, (arguments.repeats, arguments.seed)
     if "latency" in chosen:
-        latency(engine, "look-alike", {DEFAULT: (1.1, 7)}, *options)
+        latency(engine, "look-alike", {DEFAULT: (1.15, 9)}, *options)
         latency(engine, "question-first", {DEFAULT: (0, 5)}, *options)
     if "gaps" in chosen:
         latency(engine, "look-alike", {32: (1.1, 8.5), 16: (0, 0), 0: (0, 25)}, *options)

@@ -76,10 +76,12 @@ def conversations(start: Start, template: Template, seed: int) -> Iterator[str]:
 
 
 def agents(start: Start, template: Template, seed: int) -> Iterator[str]:
-    print("Agents: times stock's tokens")
-    for name in workloads.AGENTS:
-        sent = workloads.agents(template, name, seed)
-        stock, *ours = (sum(computed(start, mode, sent, TIGHT)) for mode in MODES)
+    print("Agents, and chats that retrieve in each turn: times stock's tokens")
+    kinds = {name: workloads.agents(template, name, seed) for name in workloads.AGENTS}
+    for name, is_in_system in (("retrieves into system", True), ("retrieves into its turn", False)):
+        kinds[name] = workloads.chats_with_retrieval(template, is_in_system, seed)
+    for name, sent in kinds.items():
+        stock, *ours = (sum(computed(start, mode, sent, 5 * TIGHT)) for mode in MODES)
         costs = dict(zip(MODES[1:], (one / stock for one in ours), strict=True))
         print(f"  {name:24}", *(f"{mode} {cost:.2f}" for mode, cost in costs.items()), flush=True)
         yield from (f"an agent that {name}, {mode}" for mode, cost in costs.items() if cost > MOST_AGENT)

@@ -1,6 +1,7 @@
 """Generated conversations and agents. A conversation's documents and an agent's results are marked."""
 
 import itertools
+import random
 from collections.abc import Callable, Iterator
 
 from benchmarks.trace.prompts import Message, Sent, Template, made_up
@@ -20,6 +21,21 @@ def conversations(template: Template, seed: int) -> list[Sent]:
         answer = made_up((seed, user, turn, "answer"), 20)
         sent.append(Sent(template.chat(talk), [*answer, 0]))
         talk.append(("assistant", [answer]))
+    return sent
+
+
+def chats_with_retrieval(template: Template, is_in_system: bool, seed: int) -> list[Sent]:
+    """Each turn draws 6 of 100 documents. They replace the system prompt's, or come with the question."""
+    corpus, generator = [Doc(made_up((seed, number), 250)) for number in range(100)], random.Random(seed)
+    sent = []
+    for user in range(4 * USERS):
+        history: list[Message] = []
+        for turn in range(TURNS):
+            drawn, answer = generator.sample(corpus, 6), made_up((seed, user, turn, "answer"), 100)
+            history.append(("user", [*drawn * (not is_in_system), made_up((seed, user, turn), 20)]))
+            system = ("system", [made_up("system", 23), *drawn * is_in_system])
+            sent.append(Sent(template.chat([system, *history]), [*answer, 0]))
+            history.append(("assistant", [answer]))
     return sent
 
 

@@ -96,7 +96,7 @@ class TestOneEngine:
             assert reference.error(output, CASE.spans, chosen_by(reference, CASE)) < 1e-3
             output.outputs.pop(0)
 
-    def test_a_later_turn_is_repaired_for_its_own_question(self, llm, reference, log):
+    def test_without_a_template_a_later_turn_is_repaired_for_its_own_question(self, llm, reference, log):
         answer = CASE.run(llm, max_tokens=30).outputs[0].token_ids
         check(llm, reference, log, Case([*CASE.tokens, *answer, *text(7, 25)], CASE.spans))
 

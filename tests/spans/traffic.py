@@ -9,6 +9,7 @@ import torch
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 
 from tests.spans.helpers import Case, doc, text
+from tests.spans.passes import first_turn, next_turn
 from tests.spans.simulation import BLOCK, attach, make_request, make_scheduler
 from vllm_patches.spans import messages
 from vllm_patches.spans.planning.policies import QueryAware, SpanAware
@@ -16,7 +17,7 @@ from vllm_patches.spans.planning.policies import QueryAware, SpanAware
 POLICIES = {"stock": None, "gap 32": SpanAware(32), "default": QueryAware()}
 # About as long as a chat template's opening and the anchor's paragraph.
 ANCHOR = text("anchor", 148)
-SYSTEM, ANSWER = text("system", 23), [7] * 20
+SYSTEM, ANSWER = text("system", 23), [6] * 20
 
 
 class Traffic:
@@ -61,7 +62,8 @@ class Traffic:
             if step.question:
                 # Peaks that lead to about as much repair as a real question does.
                 draws = torch.rand(step.question.end, generator=self._scores)
-                scores = 0.5 * (draws < min(24 / len(draws), 0.02))
+                num_peaks = 3 if scheduler.span_cache.states[name].plan.repairs else 24
+                scores = 0.5 * (draws < min(num_peaks / len(draws), 0.02))
                 result.prompt_logprobs_dict[messages.SCORES_PREFIX + name] = messages.ProbeScores(scores)
         for outputs in scheduler.update_from_output(output, result).values():
             for one in outputs.outputs:
@@ -71,13 +73,15 @@ class Traffic:
 def follow_ups(configs, policy, pool_factor, users=10, turns=5):
     """Tokens computed after the first turn. Users take turns, each talking about their own 8 documents."""
     traffic = Traffic(configs, policy, round(pool_factor * users * 8 * 400 / BLOCK))
-    talks = [[SYSTEM, *(doc((user, n), 400) for n in range(8))] for user in range(users)]
-    computed = []
-    for turn in range(turns):
-        for user, talk in enumerate(talks):
-            talk += [ANSWER * bool(turn), text((user, turn, "question"), 29)]
-        computed.append(traffic.send([Case.of(*talk) for talk in talks])["computed"])
-    return sum(computed[1:])
+    talks = [
+        first_turn(SYSTEM, *(doc((user, n), 400) for n in range(8)), text(user, 29)) for user in range(users)
+    ]
+    traffic.send(talks)
+    computed = 0
+    for turn in range(1, turns):
+        talks = [next_turn(talk, ANSWER, text((user, turn), 25)) for user, talk in enumerate(talks)]
+        computed += traffic.send(talks)["computed"]
+    return computed
 
 
 def draw(seed, corpus, zipf, count):

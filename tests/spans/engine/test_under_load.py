@@ -1,5 +1,8 @@
 """Full pools, on vLLM's real scheduler. `benchmarks.load` runs the same traffic at length."""
 
+import time
+from unittest import mock
+
 import pytest
 
 from tests.spans.helpers import Case, doc, engine, scheduler_of, text
@@ -23,6 +26,20 @@ def test_follow_ups_whose_copies_are_evicted_compute_what_stock_does(configs, tr
     assert ours == stock
 
 
+def test_under_the_default_a_pool_that_holds_the_conversations_on_stock_holds_them_too(configs, traffic):
+    tight, roomy = (traffic.follow_ups(configs, "default", factor, turns=3) for factor in (1.2, 3))
+    assert tight == roomy < 5 * traffic.follow_ups(configs, "stock", 1.2, turns=3)
+
+
+@pytest.mark.parametrize(("idle_seconds", "hits"), [(0, 0), (301, 1)])
+def test_a_span_that_was_used_once_gives_way_to_live_blocks_only(configs, traffic, idle_seconds, hits):
+    engine, now = traffic.Traffic(configs, "default", 100), time.monotonic()
+    engine.send([Case.of(text("older", 750)), Case.of(text(3, 23), doc(1, 32), text(1, 9))])
+    with mock.patch("time.monotonic", lambda: now + idle_seconds):
+        engine.send([Case.of(text(0, 23), doc(0, 200), text(1, 9)), Case.of(text("newer", 400))])
+        assert engine.send([Case.of(text(2, 23), doc(0, 200), text(1, 9))])["hits"] == hits
+
+
 @pytest.mark.parametrize("policy", ["gap 32", "default"])
 def test_copies_do_not_push_sources_out(configs, traffic, policy):
     requests = traffic.draw(0, 30, 0, 60)
@@ -38,6 +55,7 @@ def test_copies_stay_while_the_pool_has_empty_blocks(configs, traffic):
 def test_a_prefix_hit_keeps_the_sources_under_it(configs, traffic):
     engine = traffic.Traffic(configs, "gap 32", 100)
     popular = Case.of(text(0, 23), doc(0, 200), text(1, 9))
+    engine.send([Case.of(text(3, 23), doc(0, 200), text(1, 9))])
     # The pool turns over several times. Two clients, so that the popular copies are held meanwhile.
     for number in range(12):
         lengths = iter([20, 1])

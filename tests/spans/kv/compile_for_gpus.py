@@ -46,12 +46,12 @@ def spilled_bytes(kernel):
     """What its registers do not hold."""
     if "amdgcn" in kernel.asm:
         return int(re.search(r"ScratchSize: (\d+)", kernel.asm["amdgcn"])[1])
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        Path(file.name).write_bytes(kernel.kernel)
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
-        )
-    return int(re.search(r"STACK:(\d+)", usage)[1])
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx := kernel.asm["ptx"])
+        target = re.search(r"\.target (\w+)", ptx)[1]
+        command = [triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={target}", "kernel.ptx"]
+        report = subprocess.check_output(command, cwd=folder, stderr=subprocess.STDOUT, text=True)
+    return int(re.search(r"(\d+) bytes spill stores", report)[1])
 
 
 def compile_for(gpu, dtype, style):

@@ -83,7 +83,9 @@ class Stager:
         prompt, tokens = prompt._replace(spans=long), array("i", prompt.token_ids)
         digest = sha256(ascii((prompt.tenant, prompt.media, type(policy), vars(policy))).encode())
         staged, reason, reached, num_with_spans = Staged(), FallbackReason.SPANS_TOO_SHORT, 0, 0
-        for start, end in self._exchanges(prompt):
+        if len(exchanges := self._exchanges(prompt)) > MAX_STAGES:
+            raise Fallback(FallbackReason.TOO_MANY_TURNS)
+        for start, end in exchanges:
             new = [span for span in long if reached < span.end <= end]
             edges = [(span.start, span.end, tuple(span.head), tuple(span.tail)) for span in new]
             digest.update(ascii((end, edges)).encode() + tokens[reached:end].tobytes())
@@ -98,8 +100,8 @@ class Stager:
                     (), [self._follow_up(staged.stages[-1], start, end, key)] if staged.stages else []
                 )
             staged = Staged([*staged.spans, *added.spans], [*staged.stages, *added.stages])
-            if len(staged.stages) > MAX_STAGES:
-                raise Fallback(FallbackReason.TOO_MANY_TURNS)
+            # A remembered stage must follow just what it followed when it was planned.
+            digest.update(ascii((len(staged.spans), [one.key for one in added.stages])).encode())
         if not staged.spans:
             raise Fallback(reason)
         return staged
@@ -117,7 +119,7 @@ class Stager:
     def _follow_up(self, last: Stage, start: int, end: int, key: bytes) -> Stage:
         """For a turn that brings no spans. All of it is the question."""
         stage = stages.lay_out(start, end, Probe(start, (), effort=last.probe.effort))
-        return stage._replace(key=sha256(last.key + key).digest())
+        return stage._replace(key=key)
 
     def _add(
         self,
@@ -160,5 +162,5 @@ class Stager:
             )
         segments = spliced_segments(distinct, [(probe.question_start, end)], end, self.num_anchor_tokens)
         segments = [one._replace(span=len(so_far.spans) + one.span) for one in segments]
-        key = sha256(b"".join(one.key for one in so_far.stages[-1:]) + key + ascii(probe).encode()).digest()
+        key = sha256(key + ascii(probe).encode()).digest()
         return Staged(distinct, [stage._replace(segments=segments, key=key)])

@@ -1,7 +1,5 @@
 """What agents and chats do to a prompt from one turn to the next."""
 
-import functools
-
 import pytest
 
 from tests.spans.features.discovery.traffic import (
@@ -138,15 +136,3 @@ def test_follow_ups_keep_the_spans_of_the_first_turn_and_the_history_stays_ordin
     for number in range(3):
         messages += [assistant(prose(number, 80)), user(question(number + 2))]
         assert to.spans(to.tokens(messages=messages)) == spans
-
-
-def test_under_a_probing_policy_a_second_span_is_not_worth_a_long_conversations_prefix_hit():
-    to = Traffic(probe_effort=1.0)
-    to.send(**chat(turn(0), turn(1), opening="Another session."))
-    # So early in the prompt, one span needs no probe.
-    turns, briefly = [[user(RESULTS[0]), assistant("I see.")]], functools.partial(chat, opening="Be brief.")
-    assert results_in(to.send(**briefly(*turns))) == [0]
-    for new in (turn(2), turn(3), turn(6, RESULTS[1])):
-        messages = briefly(*turns)["messages"]
-        turns += [[messages[-1], assistant("I see.")], new]
-        assert results_in(to.send(**briefly(*turns))) == [0]

@@ -131,8 +131,9 @@ def test_fixed_instructions_behind_the_question_are_no_span():
     assert numbers(sources) == order
 
 
-def test_a_probing_policy_gets_only_the_spans_that_pay_for_the_text_computed_twice():
-    for effort, expected in ((None, [0, 2, 1, 3]), (1.0, [2, 1, 3])):
+def test_spans_that_stock_would_hit_are_computed_exactly_once_if_they_need_a_probe():
+    for effort, expected in ((None, [2, 1, 3]), (1.0, [])):
         to = Traffic(probe_effort=effort)
         send(to, [3, 0, 1, 2], 0)
-        assert numbers(send(to, [0, 5, 6, 7, 8, 2, 1, 3], 1)) == expected
+        assert numbers(send(to, [2, 1, 3], 1)) == [2, 1, 3]
+        assert numbers(send(to, [2, 1, 3], 2)) == expected

@@ -60,9 +60,13 @@ def send_marked(server, salt, tokens, entries):
 @pytest.mark.parametrize("layout", [traffic.numbered, traffic.documents_field, tools, traffic.plain_text])
 def test_after_two_sights_discovery_reuses_most_of_what_marking_by_hand_does(server, layout, record_property):
     generator, corpus, name = random.Random(5), TOOLS if layout is tools else DOCUMENTS, layout.__name__
-    sights, discovered, marked = [0] * len(corpus), [], []
+    sights, orders, discovered, marked = [0] * len(corpus), [], [], []
     while len(marked) < 6:
         order = generator.sample(range(len(corpus)), generator.randint(3, 5))
+        if any(earlier[: len(order)] == order for earlier in orders):
+            # Stock vLLM would hit all of it, so discovery leaves it exact.
+            continue
+        orders.append(order)
         entries = [corpus[number] for number in order]
         cached, tokens = send(server, name, **layout(entries, question(sum(sights))))
         by_hand = send_marked(server, f"{name} marked", tokens, entries)

@@ -1,6 +1,5 @@
 """The kernel for attention over shared blocks, compiled for real GPUs. None is needed."""
 
-
 import pytest
 
 from tests.spans.kv.compiling import compile_cases

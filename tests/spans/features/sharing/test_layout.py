@@ -8,6 +8,7 @@ from vllm_patches.spans.planning import repair
 from vllm_patches.spans.planning.intervals import count_tokens
 from vllm_patches.spans.planning.plan import Plan
 from vllm_patches.spans.planning.segments import SplicedSegment
+from vllm_patches.spans.planning.stages import Stage
 
 SIZE = 4
 SEGMENTS = [
@@ -61,11 +62,12 @@ def test_no_usual_choice_of_gaps_leaves_fewer_shared_blocks_than_were_counted_on
         spans, length = spans[1:], spans[-1][1] + 5
         probe = repair.plan_probe(spans, repair.Asked(spans[-1][1]), rng.choice([0.1, 1, 3]))
         segments = [SplicedSegment(*span, n, rng.randrange(99)) for n, span in enumerate(spans)]
-        plan = Plan(length, segments, spans, probe=probe)
+        stage = Stage(spans[0][0], length, probe, segments=segments)
+        plan = Plan(length, segments, spans, stages=[stage], stage=stage)
         least = sharing.least_shared_blocks(plan, size)
         chosen = repair.choose_gaps(probe, [0.5 * (rng.random() < 20 / length) for _ in range(length)])
         if not chosen or count_tokens(chosen) > 2 * probe.usual_tokens:
             continue
-        assert sharing.num_shared_blocks(plan.with_gaps(chosen), size) >= least
+        assert sharing.num_shared_blocks(plan.with_choices({stage.key: chosen}), size) >= least
         num_with_a_bound += least > 0
     assert num_with_a_bound > 100

@@ -6,6 +6,7 @@ from vllm_patches.spans.models.mla import expansion
 from vllm_patches.spans.planning import repair
 from vllm_patches.spans.planning.plan import Plan
 from vllm_patches.spans.planning.segments import SplicedSegment
+from vllm_patches.spans.planning.stages import Stage
 
 
 def plan_of(num_spans, span_length, run_length, probed=False):
@@ -15,7 +16,7 @@ def plan_of(num_spans, span_length, run_length, probed=False):
     segments = [SplicedSegment(start, end, number, 0) for number, (start, end) in enumerate(spans)]
     length = num_spans * period + 20
     probe = repair.Probe(spans[-1][1], spans, max_runs=expansion.MAX_PROBED_RUNS)
-    return Plan(length, segments, spans, probe=probe if probed else None)
+    return Plan(length, segments, spans, stage=Stage(run_length, length, probe) if probed else None)
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,9 @@ class Eviction(Listener):
         self.wrap(self._pool, "get_new_blocks", self._get_new_blocks)
 
     def admitted(self, state: RequestState) -> None:
+        if not self._demand.has_seen_spans:
+            # No times were kept until now.
+            self._freed_at[:] = time.monotonic()
         if not self._demand.see(state.plan, state.request.prompt_token_ids) and state.plan.stages:
             self._first_questions.add(state)
 

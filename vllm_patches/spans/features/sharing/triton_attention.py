@@ -89,6 +89,8 @@ def attention_kernel(
     in_batch = (row_start + token).to(tl.int64)
     own_queries = (queries + in_batch * query_stride + head * query_head_stride)[:, None]
     partner = tl.load(partners + dimension, in_head, 0)
+    straight = tl.load(own_queries + dimension[None, :], in_queries, 0.0)
+    crossed = tl.load(own_queries + partner[None, :], in_queries, 0.0)
     frequency = tl.load(frequencies + dimension, in_head, 0)
     if IS_FP8:
         scale *= tl.load(key_scale)
@@ -111,9 +113,6 @@ def attention_kernel(
         end = tl.where(end > start, tl.minimum(end, limit), limit)
         # A full circle is 2**64, so the product wraps to the exact angle.
         angle = (shift.to(tl.int64) * frequency).to(tl.float32) * (6.283185307179586 / 18446744073709551616.0)
-        # Read again for each stretch, since two more tiles that stayed live would spill.
-        straight = tl.load(own_queries + dimension[None, :], in_queries, 0.0, volatile=True)
-        crossed = tl.load(own_queries + partner[None, :], in_queries, 0.0, volatile=True)
         rotated = straight.to(tl.float32) * tl.cos(angle)[None, :]
         rotated = (rotated + crossed.to(tl.float32) * tl.sin(angle)[None, :]).to(straight.dtype)
         for tile in range(start, end, KEYS):
@@ -223,6 +222,8 @@ def attend(
         QUERIES=num_queries,
         KEYS=16 if is_wide else 32,
         num_stages=2,
+        # A large tile would spill from the registers of four warps.
+        num_warps=8 if num_queries >= 64 else 4,
         **shape,
     )
     if num_splits > 1:
