@@ -49,7 +49,9 @@ class TestSmolLM:
         before = counter(llm, "recomputed_tokens")
         output = case.run(llm)
         reference = Reference(MODEL, tokenizer.encode(CHAT_ANCHOR) + tokenizer.encode(PARAGRAPH), REVISION)
-        chosen = reference.repaired_by_default(case.tokens, case.spans, 1.0, question.turns_of(tokenizer))
+        chosen = reference.repaired_by_default(
+            case.tokens, case.spans, effort=1.0, turns=question.turns_of(tokenizer)
+        )
         assert counter(llm, "recomputed_tokens") - before == len(chosen) < 0.4 * len(case.tokens)
         assert reference.error(output, case.spans, chosen) < 1e-3
 

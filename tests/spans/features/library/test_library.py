@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from unittest import mock
 
 import pytest
 from hypothesis import strategies as st
@@ -260,6 +261,16 @@ def test_a_load_gets_its_turn_on_an_engine_that_is_always_full(configs, options)
     assert loaded.done()
     assert rig.scheduler.get_request_counts()[1] > 10
     assert not any(one.num_preemptions for one in requests)
+
+
+def test_blocks_that_a_job_frees_in_a_step_without_work_come_back(configs):
+    rig, held = Rig(configs, connector=True, async_scheduling=True), [[]]
+    assert rig.scheduler.defer_block_free
+    pool = rig.cache.admission.pool
+    pool.extend(held, 3)
+    rig.cache.background.add(mock.Mock(wakes_other_ranks=False, work=lambda *_: pool.free(held)))
+    rig.step()
+    assert rig.num_free_blocks == 40
 
 
 def test_removal_drops_the_source_and_the_blocks_that_requests_made_of_it(configs):

@@ -90,6 +90,7 @@ class TestDeepSeekV3:
         monkeypatch.setattr("vllm_patches.spans.models.mla.expansion.MAX_PROBED_RUNS", 12)
         # This model's attention is so even that no token of a long prompt would be chosen.
         monkeypatch.setattr("vllm_patches.spans.planning.repair._THRESHOLD", 0)
+        monkeypatch.setattr("vllm_patches.spans.planning.repair._SUM_OVER_THRESHOLD", 1e9)
         case = Case.of(text(0, 23), *(doc(seed, 250) for seed in range(4)), text(2, 21))
         output = case.run(llm)
         expected = reference.repaired_by_default(case.tokens, case.spans, max_runs=12)

@@ -186,7 +186,7 @@ def attend(
     group, num_rows = num_heads // num_kv_heads, len(batch.seq_lens)
     is_decode, padded_size = batch.max_query_len <= _LONGEST_DECODE, max(triton.next_power_of_2(size), 16)
     # A tile must fit in registers and shared memory.
-    is_wide = padded_size * queries.element_size() > 256
+    is_wide, is_fp8 = padded_size * queries.element_size() > 256, cache.element_size() == 1
     num_queries = max(16 if is_decode or is_wide else 64, triton.next_power_of_2(group))
     num_splits = _NUM_SPLITS if is_decode and num_rows * num_kv_heads < _ENOUGH_PROGRAMS else 1
     num_parts = num_tokens * num_heads * num_splits if num_splits > 1 else 1
@@ -218,9 +218,9 @@ def attend(
         SLOT_STRIDE=cache.stride(2),
         PAGE_SIZE=page_size,
         GROUP=group,
-        IS_FP8=cache.element_size() == 1,
+        IS_FP8=is_fp8,
         QUERIES=num_queries,
-        KEYS=16 if is_wide else 32,
+        KEYS=16 if is_wide or (is_decode and is_fp8) else 32,
         num_stages=2,
         # A large tile would spill from the registers of four warps.
         num_warps=8 if num_queries >= 64 else 4,

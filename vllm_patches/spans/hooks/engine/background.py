@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, cast
 from vllm_patches.core import objects
 from vllm_patches.spans import interfaces
 from vllm_patches.spans.feature import PATCH_NAME
-from vllm_patches.spans.hooks.engine.adapters import LimitsAdapter
+from vllm_patches.spans.hooks.engine.adapters import LimitsAdapter, PoolAdapter
 from vllm_patches.spans.interfaces import Original
 from vllm_patches.spans.messages import Step
 from vllm_patches.spans.planning.drafting import Drafting
@@ -122,9 +122,15 @@ class Background:
         # vLLM counts the steps that have tokens, to know when freed blocks are no longer being written.
         was_not_counted = scheduler.defer_block_free and not num_live
         scheduler.sched_step_seq += was_not_counted
+        num_deferred = len(scheduler.deferred_frees)
         work = next(filter(None, (job.work(row_id, slack) for job in self.jobs)), None)
         if work is None:
             scheduler.sched_step_seq -= was_not_counted
+            # Blocks that a job has just freed would otherwise wait for a step that does not come.
+            for _, blocks in [
+                scheduler.deferred_frees.pop() for _ in range(len(scheduler.deferred_frees) - num_deferred)
+            ]:
+                PoolAdapter(scheduler).free([blocks])
             return
         self._row_in_workers = row_id
         output.scheduled_new_reqs = [*output.scheduled_new_reqs, work.request]

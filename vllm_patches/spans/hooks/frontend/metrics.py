@@ -28,7 +28,7 @@ ALL = (
     Metric("stored_tokens", "Tokens computed for sources."),
     Metric(
         "probed_tokens",
-        "Tokens outside spans that were computed twice: by a probe, and again with the repair.",
+        "Tokens that were computed twice: by a probe, and again with the repair.",
     ),
     Metric("failed_probes", "Probes without scores, after which the request was computed exactly."),
     Metric("fallbacks", "Requests with spans that were computed exactly.", label="reason"),
