@@ -45,23 +45,22 @@ def counting(stats: Any, prompts: Sequence[Prompt]) -> Iterator[Recomputation]:
     """
     result = Recomputation(sum(len(one.token_ids) for one in prompts), sum(map(_document_tokens, prompts)))
     counts, record_start, unsent = _KeptCounts(), stats.record_start, stats.counts
-    in_spliced_prompts: dict[str, int] = {}
+    started: set[RequestState] = set()
 
-    def record_start_without_hit(state: RequestState, prefix_hit: int) -> None:
-        in_spliced_prompts[state.request.request_id] = count_tokens(state.plan.spans)
-        record_start(state, 0)
+    def keep_state(state: RequestState, prefix_hit: int) -> None:
+        started.add(state)
+        record_start(state, prefix_hit)
 
-    stats.counts, stats.record_start = counts, record_start_without_hit
+    stats.counts, stats.record_start = counts, keep_state
     try:
         yield result
     finally:
         del stats.record_start
         unsent.update(counts)
         stats.counts = unsent
-    in_exact_prompts = result.document_tokens - sum(in_spliced_prompts.values())
-    total = counts.sent + counts
-    result.recomputed_tokens = total["recomputed_tokens"] + in_exact_prompts
-    result.probed_tokens = total["probed_tokens"]
+    num_spliced = sum(count_tokens(state.plan.spliced_after(0)) for state in started)
+    result.recomputed_tokens = result.document_tokens - num_spliced
+    result.probed_tokens = (counts.sent + counts)["probed_tokens"]
 
 
 def _document_tokens(prompt: Prompt) -> int:
