@@ -14,6 +14,7 @@ from vllm_patches.cli.doctor.distance import Answer
 from vllm_patches.cli.doctor.metrics import Metrics
 from vllm_patches.cli.problem import Problem
 from vllm_patches.spans.prompt import markers
+from vllm_patches.spans.settings import TRANSIENT_SALT
 
 Markers = Mapping[str, object]
 # A text part of a chat, and whether it is marked with `cache_span`.
@@ -46,7 +47,7 @@ class Reply:
 
 def new_salt() -> str:
     """Nothing is cached under a new salt, and no other client can hit what is stored under it."""
-    return f"doctor-{secrets.token_hex(16)}"
+    return TRANSIENT_SALT + secrets.token_hex(16)
 
 
 class Server:

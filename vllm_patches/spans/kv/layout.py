@@ -166,6 +166,9 @@ class Layer:
         else:
             self._by_slot.index_copy_(0, slots, bits)
 
+    def erase(self, slots: torch.Tensor) -> None:
+        self._bits[self._index(slots)] = 0
+
     @cached_property
     def _bits(self) -> torch.Tensor:
         """torch cannot index every fp8 type."""

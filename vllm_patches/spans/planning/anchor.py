@@ -6,6 +6,7 @@ template and then a paragraph about nothing in particular, as if another documen
 """
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Protocol
 
 PARAGRAPH = (
@@ -19,11 +20,13 @@ PARAGRAPH = (
 _PLACE = "SPANCACHEPLACE"
 _SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
 _USER = {"role": "user", "content": _PLACE}
+# What a template that prints today's date gets. With the real one, no stored span would hit on the next day.
+_DATE = datetime(2024, 7, 26)
 
 
 class ChatTokenizer(Protocol):
     def apply_chat_template(
-        self, messages: list[dict[str, str]], /, *, tokenize: bool, add_generation_prompt: bool = ...
+        self, messages: list[dict[str, str]], /, *, tokenize: bool, **variables: object
     ) -> str: ...
     def encode(self, text: str, /, *, add_special_tokens: bool) -> Sequence[int]: ...
 
@@ -41,7 +44,7 @@ def opening_tokens(tokenizer: ChatTokenizer | None, bos_token_id: int | None) ->
         if tokenizer is None:
             break
         try:
-            text = tokenizer.apply_chat_template(messages, tokenize=False)
+            text = tokenizer.apply_chat_template(messages, tokenize=False, strftime_now=_DATE.strftime)
             return list(tokenizer.encode(text[: text.index(_PLACE)], add_special_tokens=False))
         except Exception:
             # There is no template, or it refuses these messages, with an error of any type.

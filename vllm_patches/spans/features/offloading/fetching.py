@@ -9,7 +9,7 @@ place in the batch. It then starts as usual, and the copies from RAM run beside 
 
 import functools
 import time
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from vllm_patches.core.log import logger
@@ -21,6 +21,7 @@ from vllm_patches.spans.engine.tenants import Tenant
 from vllm_patches.spans.features.offloading.stored_keys import Origin, stored_keys
 from vllm_patches.spans.features.offloading.tier_protocols import Query, Tiers
 from vllm_patches.spans.planning.keys import Document
+from vllm_patches.spans.settings import TRANSIENT_SALT
 
 # A span is computed if the tiers have not answered for this long. Steps count too, since one can take long.
 MAX_WAIT_SECONDS, MAX_WAIT_STEPS = 5.0, 100
@@ -43,7 +44,8 @@ class Offloading(Backing):
         self, tiers: Tiers, pool: Pool, sources: Sources, request_ids: Container[str], model: bytes
     ) -> None:
         self._tiers, self._pool, self._sources, self._request_ids = tiers, pool, sources, request_ids
-        self.model = model
+        self.model, self.files = model, self if tiers.folders else None
+        self.home = next((folder.path for folder in tiers.folders if folder.is_writable), None)
         self._searches: dict[bytes, _Search] = {}
         # The keys that each request has asked for, and those of requests that have ended.
         self._asked_by: dict[str, set[bytes]] = {}
@@ -59,8 +61,19 @@ class Offloading(Backing):
     def remove(self, document: Document, num_kept_blocks: int = 0) -> Removal:
         return self._tiers.remove(self._keys(document), num_kept_blocks)
 
+    def keys_of(self, document: Document) -> list[bytes]:
+        return self._tiers.file_keys(self._keys(document))
+
+    def has_files(self, keys: Sequence[bytes]) -> bool:
+        return any(folder.has(keys) for folder in self._tiers.folders)
+
+    def remove_files(self, keys: Sequence[bytes]) -> Removal:
+        removed, left = zip(*(folder.remove(keys) for folder in self._tiers.folders), strict=True)
+        return Removal([Tier.DISK] * any(removed), [Tier.DISK] * any(left))
+
     def save(self, document: Document) -> None:
-        if isinstance(document.tenant, Tenant):
+        tenant = document.tenant
+        if isinstance(tenant, Tenant) and not tenant.cache_salt.startswith(TRANSIENT_SALT):
             self._tiers.save(self._keys(document), document.hashes[first_own_block(document) :])
 
     def look_up(self, sources: Iterable[Source], request_id: str = "") -> bool:

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Iterator, Mapping
 from enum import Enum
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vllm_patches.core.log import logger
+from vllm_patches.spans.features.offloading.all_weights import kept_by_kernels
 from vllm_patches.spans.features.offloading.stored_keys import model_fingerprint
 from vllm_patches.spans.planning.keys import digest_of
 
@@ -16,13 +17,25 @@ if TYPE_CHECKING:
 _IRRELEVANT = {"transformers_version", "name_or_path", "use_cache", "auto_map", "dtype", "torch_dtype"}
 
 
-def fingerprint(config: Any, executor: Any) -> bytes:
-    """Random if the weights cannot be read, so that this engine finds only what it has stored itself."""
-    digests = executor.collective_rpc(worker_digest)
+class Fingerprints(NamedTuple):
+    """Of the engine's own parameters, and of those with what its kernels keep. Most models have no more."""
+
+    partial: bytes
+    whole: bytes
+
+
+def fingerprints(config: Any, executor: Any) -> Fingerprints:
+    digests = executor.collective_rpc(worker_digests)
     if problem := next((one for one in digests if isinstance(one, str)), ""):
-        logger.warning("span_cache: spans are not shared with other engines, since %s", problem)
-        return os.urandom(32)
-    return model_fingerprint(settings_of(config), digests)
+        return Fingerprints(*[private(problem)] * 2)
+    partial, others = model_fingerprint(settings_of(config), [one[0] for one in digests]), [one[1] for one in digests]
+    return Fingerprints(partial, digest_of([partial, *others]) if any(others) else partial)
+
+
+def private(reason: str) -> bytes:
+    """With this fingerprint an engine finds only what it has stored itself."""
+    logger.warning("span_cache: spans are not shared with other engines, since %s", reason)
+    return os.urandom(32)
 
 
 def settings_of(config: Any) -> dict[str, object]:
@@ -75,21 +88,21 @@ def _plain(value: object) -> object:
     return _plain_mapping(getattr(value, "__dict__", {}))
 
 
-def worker_digest(worker: Any) -> bytes | str:
-    """Runs in each worker. Text says why there is no digest."""
+def worker_digests(worker: Any) -> tuple[bytes, bytes] | str:
+    """Runs in each worker. The second is of what kernels keep, or empty. Text says why there are none."""
     from vllm_patches.spans.features.offloading.weights import weights_digest
     from vllm_patches.spans.hooks.worker import monitors
 
     runner = worker.model_runner
     try:
         draft = runner.get_draft_model() if hasattr(runner, "get_draft_model") else None
+        models = [one for one in (runner.get_model(), draft) if one is not None]
         with monitors.paused():
-            weights = [
-                weights_digest(_tensors(one)) for one in (runner.get_model(), draft) if one is not None
-            ]
+            weights = [weights_digest(_tensors(one)) for one in models]
+            others = [weights_digest(found) for one in models if (found := list(kept_by_kernels(one)))]
         # Backends arrange a block's bytes in different ways, and vLLM's own file names do not say in which.
         backends = sorted({group.backend.get_name() for groups in runner.attn_groups for group in groups})
-        return digest_of([*weights, *backends])
+        return digest_of([*weights, *backends]), b"".join(others)
     except Exception as error:
         return f"the weights cannot be read ({type(error).__name__}: {error})"
 

@@ -34,6 +34,12 @@ class LockingOffloadingScheduler(Protocol):
     def _release_step(self) -> None: ...
 
 
+@describes("vllm.v1.kv_offload.tiering.fs.manager:FileSystemTierManager")
+class FileTier(Protocol):
+    file_mapper: Any
+    _block_size: int
+
+
 @describes(_RAM_TIER, compat.WITH_INVALIDATION)
 class RamTier(Protocol):
     _policy: Any

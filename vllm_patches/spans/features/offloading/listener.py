@@ -1,5 +1,6 @@
 """The start of offloading in an engine, or the log line that says why spans stay in the pool."""
 
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,9 +8,14 @@ from vllm_patches.core.log import logger
 from vllm_patches.spans import interfaces
 from vllm_patches.spans.engine.events import Change
 from vllm_patches.spans.features.connectors.pending_saves import offloading_connectors
+from vllm_patches.spans.features.offloading import DISK_LIMIT, all_weights, tier_contents
+from vllm_patches.spans.features.offloading.folder import Folder
+from vllm_patches.spans.hooks.engine.data_parallel import shares_experts
+from vllm_patches.spans.planning.keys import digest_of
 from vllm_patches.spans.features.offloading.fetching import Offloading
-from vllm_patches.spans.features.offloading.fingerprint import fingerprint
+from vllm_patches.spans.features.offloading.fingerprint import Fingerprints, fingerprints, private
 from vllm_patches.spans.features.offloading.interfaces import (
+    FileTier,
     LockingOffloadingScheduler,
     OffloadingConfig,
     OffloadingConnector,
@@ -32,11 +38,18 @@ class OffloadingListener(Listener):
     def start(self) -> None:
         cache, scheduler, pool = self.cache, self.scheduler, self.cache.admission.pool
         connector = next(offloading_connectors(scheduler.connector), None)
+        # What vLLM's threads have to count.
+        self._news: deque[str] = deque()
+        if connector:
+            tier_contents.unlink_shared_memory(getattr(connector.connector_scheduler, "manager", None))
         if problem := _obstacle(scheduler, connector):
             logger.warning("span_cache: spans are kept in the KV cache alone, since %s", problem)
             return
-        tiers = self._tiers = TiersAdapter(self, connector, pool.drafting.num_hash_lookahead_tokens)
-        model = self._fingerprint()
+        folders = list(map(self._folder, tier_contents.file_tiers(connector.connector_scheduler.manager)))
+        tiers = self._tiers = TiersAdapter(self, connector, pool.drafting.num_hash_lookahead_tokens, folders)
+        self._own = self._fingerprints()
+        model = self._first_model = self._model_at_start()
+        self._first_own = self._own
         self.offloading = Offloading(tiers, pool, cache.planner.sources, cache.states, model)
         cache.planner.sources.backing, tiers.on_step_end = self.offloading, self.offloading.end_step
         names = " and ".join(tier.value for tier in tiers.configured)
@@ -55,12 +68,17 @@ class OffloadingListener(Listener):
         if not ((cache.states or cache.background.jobs) and self.scheduler.has_unfinished_requests()):
             return
         self._needs_fingerprint = False
-        if (model := self._fingerprint()) != offloading.model:
+        if (own := self._fingerprints()) != self._own:
             cache.invalidate(Change.WEIGHTS)
-            offloading.model = model
+            self._own = own
+            model = offloading.model = self._later_model()
             logger.info(
                 "span_cache: the weights have changed, and the fingerprint is now %s", model.hex()[:16]
             )
+
+    def step_ended(self) -> None:
+        while self._news:
+            self.count(self._news.popleft())
 
     def step_built(self, output: interfaces.SchedulerOutput, steps: Mapping[str, Step]) -> None:
         if self.offloading and self.offloading.loads:
@@ -70,12 +88,35 @@ class OffloadingListener(Listener):
         if self.offloading and change is Change.WEIGHTS:
             self.offloading.give_up_all()
             self._tiers.saves.clear()
+            if shares_experts(self.scheduler.vllm_config):
+                self.offloading.model = self._later_model()
         elif self.offloading and change is Change.RESET:
             self._needs_fingerprint = True
             self.offloading.give_up_unwanted_loads()
 
-    def _fingerprint(self) -> bytes:
-        return fingerprint(self.scheduler.vllm_config, self.cache.engine.model_executor)
+    def _folder(self, tier: Any) -> Folder:
+        folder = Folder(tier, DISK_LIMIT.read(), self._news)
+        self.wrap(tier, "shutdown", folder.shut_down)
+        return folder
+
+    def _fingerprints(self) -> Fingerprints:
+        return fingerprints(self.scheduler.vllm_config, self.cache.engine.model_executor)
+
+    def _model_at_start(self) -> bytes:
+        partial, whole = self._own
+        if shares_experts(self.scheduler.vllm_config):
+            ranks = all_weights.of_every_rank(self.cache.engine, whole)
+            if ranks is None:
+                return private("a data-parallel rank has not named its experts")
+            whole = digest_of(ranks)
+        if whole == partial or not self._tiers.folders:
+            return whole
+        return all_weights.name_in(self._tiers.folders[0], partial, whole)
+
+    def _later_model(self) -> bytes:
+        if shares_experts(self.scheduler.vllm_config):
+            return private("other data-parallel ranks' experts may have changed")
+        return self._first_model if self._own == self._first_own else self._own.whole
 
 
 def _obstacle(scheduler: interfaces.Scheduler, connector: Any) -> str:
@@ -88,6 +129,9 @@ def _obstacle(scheduler: interfaces.Scheduler, connector: Any) -> str:
     if missing := interfaces.missing_attributes((OffloadingScheduler, side)):
         return f"this vLLM has no {', '.join(missing)}"
     needs: list[tuple[type, object]] = [(OffloadingConnector, connector), (OffloadingConfig, side.config)]
+    if tier_contents.has_files_for_workers(side.manager):
+        return "files that the workers read themselves cannot be checked; use TieringOffloadingSpec's fs tier"
+    needs += [(FileTier, tier) for tier in tier_contents.file_tiers(side.manager)]
     if compat.holds_tier_lock(side):
         needs.append((LockingOffloadingScheduler, side))
     if missing := interfaces.missing_attributes(*needs):

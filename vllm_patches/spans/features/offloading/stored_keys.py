@@ -1,7 +1,7 @@
 """The keys under which spans leave the engine: for RAM, files and other replicas.
 
 They are a stored format, which docs/offloading.md describes. Whatever changes a key, or the KV that it stands
-for, needs a new `VERSION`. The pool's own hashes (`keys.py`) never leave the engine, and are free to change.
+for, needs a new `VERSION` of the keys. The pool's own hashes (`keys.py`) never leave the engine, and are free to change.
 """
 
 import json
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from vllm_patches.spans.planning.keys import digest_of
 
 VERSION = 1
-_SUFFIX = b"spanblck"
+SUFFIX = b"spanblck"
 
 
 class Origin(NamedTuple):
@@ -47,7 +47,7 @@ def stored_keys(origin: Origin, tokens: Sequence[int], first_block: int) -> list
     )
     keys = []
     for start in range(first_block * size, len(tokens), size):
-        key = sha256(key + _numbers(tokens[start : start + size + lookahead])).digest()[:24] + _SUFFIX
+        key = sha256(key + _numbers(tokens[start : start + size + lookahead])).digest()[:24] + SUFFIX
         keys.append(key)
     return keys
 

@@ -1,12 +1,13 @@
-"""What vLLM's offloading tiers hold, and taking blocks out of them.
+"""What vLLM's RAM tier holds, and taking blocks out of it.
 
 vLLM has a call for neither: its lookup would bring files into RAM, and it removes only by eviction. So this
-reads the RAM tier's index and the file tiers' folders. A tier of any other kind is never reached.
+reads the tier's index. An object store or a peer is never reached.
 """
 
 import contextlib
+import glob
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from vllm_patches.spans.engine.backing import Removal
@@ -17,36 +18,48 @@ from vllm_patches.spans.interfaces import missing_attributes
 
 
 def configured(manager: Any) -> list[Tier]:
-    return _in_order(set(map(_kind, _tiers(manager))))
+    kinds = set(map(_kind, [_primary(manager), *_secondary(manager)]))
+    return [tier for tier in Tier if tier in kinds]
+
+
+def file_tiers(manager: Any) -> list[Any]:
+    return [tier for tier in _secondary(manager) if _kind(tier) is Tier.DISK]
+
+
+def has_files_for_workers(manager: Any) -> bool:
+    """Then the workers read them straight into the KV cache."""
+    return _kind(_primary(manager)) is Tier.DISK
 
 
 def holding(manager: Any, keys: Sequence[bytes]) -> list[Tier]:
     with _lock(manager):
-        return _in_order({_kind(tier) for tier in _tiers(manager) if _holds(tier, keys)})
+        chunks = map(tier._policy.get, keys) if _is_ram(tier := _primary(manager)) else [None]
+        return [Tier.RAM] if all(chunk is not None and chunk.is_ready for chunk in chunks) else []
 
 
 def remove(manager: Any, keys: Sequence[bytes]) -> Removal:
-    removed_from: set[Tier] = set()
-    left_in: set[Tier] = set()
     with _lock(manager):
-        for tier in _tiers(manager):
-            if _is_ram(tier):
-                num_removed, num_left = _remove_from_ram(tier, keys)
-                # Those are on their way into or out of RAM, and may yet be written to any other tier.
-                left_in.update(configured(manager) if num_left else ())
-            else:
-                num_removed, num_left = _remove_files(tier, keys) if _is_folder(tier) else (0, len(keys))
-                left_in.update([_kind(tier)] if num_left else ())
-            removed_from.update([_kind(tier)] if num_removed else ())
-    return Removal(_in_order(removed_from), _in_order(left_in))
+        tier = _primary(manager)
+        num_removed, num_left = _remove_from_ram(tier, keys) if _is_ram(tier) else (0, len(keys))
+    # What is left is on its way into or out of RAM, and may yet be written to any other tier.
+    left_in = [one for one in configured(manager) if num_left or one is Tier.REMOTE]
+    return Removal([Tier.RAM] * bool(num_removed), left_in)
 
 
-def _in_order(tiers: Collection[Tier]) -> list[Tier]:
-    return [tier for tier in Tier if tier in tiers]
+def unlink_shared_memory(manager: Any) -> None:
+    """Every process has mapped the RAM tier by now. Without its names it is freed however they end."""
+    if path := getattr(getattr(_primary(manager), "_mmap_region", None), "mmap_path", None):
+        for name in (path, *glob.glob(f"{glob.escape(path)}.[0-9]*")):
+            with contextlib.suppress(OSError):
+                os.remove(name)
 
 
-def _tiers(manager: Any) -> list[Any]:
-    return [getattr(manager, "primary_tier", manager), *getattr(manager, "secondary_tiers", ())]
+def _primary(manager: Any) -> Any:
+    return getattr(manager, "primary_tier", manager)
+
+
+def _secondary(manager: Any) -> Sequence[Any]:
+    return getattr(manager, "secondary_tiers", ())
 
 
 def _lock(manager: Any) -> Any:
@@ -54,27 +67,13 @@ def _lock(manager: Any) -> Any:
 
 
 def _kind(tier: Any) -> Tier:
-    return Tier.RAM if hasattr(tier, "_policy") else Tier.DISK if _is_folder(tier) else Tier.REMOTE
+    if hasattr(tier, "_policy"):
+        return Tier.RAM
+    return Tier.DISK if hasattr(getattr(tier, "file_mapper", None), "get_file_name") else Tier.REMOTE
 
 
 def _is_ram(tier: Any) -> bool:
-    return _is_a(RamTier, tier) or _is_a(OlderRamTier, tier)
-
-
-def _is_a(protocol: type, tier: Any) -> bool:
-    return not missing_attributes((protocol, tier))
-
-
-def _is_folder(tier: Any) -> bool:
-    return hasattr(getattr(tier, "file_mapper", None), "get_file_name")
-
-
-def _holds(tier: Any, keys: Sequence[bytes]) -> bool:
-    if _is_ram(tier):
-        return all(chunk is not None and chunk.is_ready for chunk in map(tier._policy.get, keys))
-    # Only the ends, since the engine waits for this, and a folder may be on another machine.
-    ends = (keys[0], keys[-1])
-    return _is_folder(tier) and all(os.path.exists(tier.file_mapper.get_file_name(key)) for key in ends)
+    return any(not missing_attributes((protocol, tier)) for protocol in (RamTier, OlderRamTier))
 
 
 def _remove_from_ram(tier: Any, keys: Sequence[bytes]) -> tuple[int, int]:
@@ -83,13 +82,3 @@ def _remove_from_ram(tier: Any, keys: Sequence[bytes]) -> tuple[int, int]:
     compat.remove_chunks(tier, chunks)
     num_left = sum(tier._policy.get(key) is not None for key in chunks)
     return len(chunks) - num_left, num_left
-
-
-def _remove_files(tier: Any, keys: Sequence[bytes]) -> tuple[int, int]:
-    paths = list(filter(os.path.exists, map(tier.file_mapper.get_file_name, keys)))
-    if getattr(getattr(tier, "access_mode", None), "can_write", True):
-        for path in paths:
-            with contextlib.suppress(OSError):
-                os.remove(path)
-    num_left = sum(map(os.path.exists, paths))
-    return len(paths) - num_left, num_left

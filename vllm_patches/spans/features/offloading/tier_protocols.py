@@ -6,6 +6,7 @@ from typing import Protocol
 from vllm_patches.spans.engine.backing import Removal
 from vllm_patches.spans.engine.pool import BlockTables
 from vllm_patches.spans.engine.source import Tier
+from vllm_patches.spans.features.offloading.folder import Folder
 
 
 class Query(Protocol):
@@ -23,12 +24,17 @@ class Query(Protocol):
 
 
 class Tiers(Protocol):
+    folders: Sequence[Folder]
+
+    def file_keys(self, keys: Sequence[bytes]) -> list[bytes]:
+        """vLLM's own keys for these blocks, each of which names a file."""
+
     def query(self, keys: Sequence[bytes]) -> Query: ...
 
     def save(self, keys: Sequence[bytes], pool_hashes: Sequence[bytes]) -> None:
         """As the next step is settled, if the pool still has the blocks. Those in RAM are refreshed."""
 
     def holding(self, keys: Sequence[bytes]) -> list[Tier]:
-        """The tiers that have all of these blocks. Remote ones cannot be asked."""
+        """RAM, if it has all of these blocks."""
 
     def remove(self, keys: Sequence[bytes], num_kept_blocks: int) -> Removal: ...

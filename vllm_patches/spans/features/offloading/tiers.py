@@ -5,32 +5,41 @@ connector knows, whose block hashes are a span's stored keys. It has no text, an
 """
 
 import copy
+import dataclasses
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+from cachetools import TTLCache
 
 from vllm_patches.spans import interfaces
 from vllm_patches.spans.engine.backing import Removal
 from vllm_patches.spans.engine.pool import BlockTables
 from vllm_patches.spans.engine.source import Tier
 from vllm_patches.spans.features.offloading import tier_contents
+from vllm_patches.spans.features.offloading.folder import Folder
 from vllm_patches.spans.hooks import compat
 from vllm_patches.spans.hooks.engine.listener import Listener
 from vllm_patches.spans.hooks.outputs import unqueued_request
 from vllm_patches.spans.interfaces import Original
 from vllm_patches.spans.messages import Blocks
+from vllm_patches.spans.settings import TRANSIENT_SALT
 
 _ID_PREFIX = "\0span-carrier-"
 # By the values of vLLM's `CacheHitSource`, the nearest first.
 _TIERS = {"host": Tier.RAM, "disk": Tier.DISK}
 _IDLE_PAUSE_SECONDS = 0.001
+# A use of a span writes its files again if they have gone. So many of its uses in this time look for them.
+_MOST_CHECKS, _CHECK_SECONDS = 4, 10
 
 
 class TiersAdapter:
     """`on_step_end` is called as each step is settled, before the connector hears of it."""
 
-    def __init__(self, listener: Listener, connector: Any, num_lookahead_tokens: int) -> None:
+    def __init__(
+        self, listener: Listener, connector: Any, num_lookahead_tokens: int, folders: Sequence[Folder]
+    ) -> None:
         scheduler = listener.scheduler
         self._scheduler, self.connector, self._side = scheduler, connector, connector.connector_scheduler
         self.block_size, self.blocks_per_chunk = scheduler.block_size, self._side.config.blocks_per_chunk
@@ -44,6 +53,13 @@ class TiersAdapter:
         self.has_unanswered_query = False
         self._finished_ids: set[str] = set()
         self._jobs_to_wait_for: set[int] = set()
+        self.folders, self._checks_files = folders, False
+        self._num_checks: TTLCache[bytes, list[int]] = TTLCache(1 << 16, _CHECK_SECONDS)
+        for tier in tier_contents.file_tiers(self._side.manager):
+            listener.wrap(tier, "on_new_request", self._policy_of_file_tier)
+        if self.blocks_per_chunk > 1:
+            listener.wrap(self._side, "_remove_pending_job", _remove_pending_job)
+        listener.wrap(connector, "on_new_request", _on_new_request)
         # Within a MultiConnector, the other connectors never hear of a carrier.
         listener.wrap(connector, "build_connector_meta", self._build_connector_meta)
         listener.wrap(connector, "has_pending_push_work", self._has_pending_push_work)
@@ -54,14 +70,16 @@ class TiersAdapter:
 
     def save(self, keys: Sequence[bytes], pool_hashes: Sequence[bytes]) -> None:
         self.saves[keys[-1]] = (keys, pool_hashes)
+        for folder in self.folders:
+            folder.used(self.file_keys(keys))
 
     def holding(self, keys: Sequence[bytes]) -> list[Tier]:
-        return tier_contents.holding(self._side.manager, self._offload_keys(keys))
+        return tier_contents.holding(self._side.manager, self.file_keys(keys))
 
     def remove(self, keys: Sequence[bytes], num_kept_blocks: int) -> Removal:
         self.saves.pop(keys[-1], None)
         first = num_kept_blocks - num_kept_blocks % self.blocks_per_chunk
-        return tier_contents.remove(self._side.manager, self._offload_keys(keys[first:]))
+        return tier_contents.remove(self._side.manager, self.file_keys(keys[first:]))
 
     def finish(self, carrier: Any, job_ids: Sequence[int] = ()) -> None:
         """The workers wait for `job_ids` before the next step writes to any block."""
@@ -76,7 +94,7 @@ class TiersAdapter:
         """The connector stores whole chunks of blocks, each under its last key."""
         return [*keys, *list(keys[-1:]) * (-len(keys) % self.blocks_per_chunk)]
 
-    def _offload_keys(self, keys: Sequence[bytes]) -> list[bytes]:
+    def file_keys(self, keys: Sequence[bytes]) -> list[bytes]:
         from vllm.v1.kv_offload.base import make_offload_key
 
         chunks = self._padded(keys)[self.blocks_per_chunk - 1 :: self.blocks_per_chunk]
@@ -137,13 +155,18 @@ class TiersAdapter:
             found = [blocks for one in pool_hashes if (blocks := pool.get_cached_block(one, groups))]
             if len(found) < len(keys):
                 continue
-            tables = tuple([blocks[group].block_id for blocks in found] for group in groups)
-            # Any blocks will do to fill up the last chunk, since they are never loaded, but none twice.
-            own = {block_id for table in tables for block_id in table}
-            others = (one for one in range(1, self._scheduler.kv_cache_config.num_blocks) if one not in own)
-            for table in tables:
-                table += itertools.islice(others, -len(keys) % self.blocks_per_chunk)
-            yield self._new_carrier(keys), tables
+            # The last chunk is filled up with the span's own last block, which is never loaded from there.
+            found += found[-1:] * (-len(keys) % self.blocks_per_chunk)
+            num_checks = self._num_checks.setdefault(keys[-1], [0])
+            num_checks[0] += 1
+            self._checks_files = num_checks[0] <= _MOST_CHECKS
+            carrier, self._checks_files = self._new_carrier(keys), False
+            yield carrier, tuple([blocks[group].block_id for blocks in found] for group in groups)
+
+    def _policy_of_file_tier(self, original: Original, req_context: object) -> Any:
+        """Otherwise a tier is offered only the blocks that are new in RAM."""
+        wishes = original(req_context)
+        return dataclasses.replace(wishes, policy=type(wishes.policy).REQUEST_LEVEL) if self._checks_files else wishes
 
     def _has_pending_push_work(self, original: Original) -> bool:
         return bool(self.saves or self._finished_ids) or original()
@@ -159,6 +182,21 @@ class TiersAdapter:
                 del self.loads[request_id]
                 query.on_end(request_id not in output.failed_recving)
         return result
+
+
+def _on_new_request(original: Original, request: interfaces.Request) -> None:
+    wishes = request.kv_transfer_params
+    if (request.cache_salt or "").startswith(TRANSIENT_SALT):
+        request.kv_transfer_params = {"max_offload_tokens": 0}
+    try:
+        original(request)
+    finally:
+        request.kv_transfer_params = wishes
+
+
+def _remove_pending_job(original: Original, job_id: int, block_ids: list[int] | None) -> None:
+    """vLLM does not expect a block twice in one save."""
+    original(job_id, list(set(block_ids or ())))
 
 
 class _Query:

@@ -19,9 +19,9 @@ _EVERY_RANK = "every rank"
 def wait_for_other_ranks(engine: Any, stage: str = "first") -> Obstacle | None:
     """Call this only if that stage of the self-check comes next. All who call it get the same answer."""
     parallel = engine.vllm_config.parallel_config
-    if parallel.data_parallel_size == 1 or not engine.vllm_config.model_config.is_moe:
+    if not shares_experts(engine.vllm_config):
         return None
-    absent = _absent_ranks(_store(engine, stage), parallel.data_parallel_rank, parallel.data_parallel_size)
+    absent = _absent_ranks(store_of(engine, stage), parallel.data_parallel_rank, parallel.data_parallel_size)
     if not absent:
         return None
     return Obstacle(
@@ -32,7 +32,11 @@ def wait_for_other_ranks(engine: Any, stage: str = "first") -> Obstacle | None:
     )
 
 
-def _store(engine: Any, stage: str) -> Any:
+def shares_experts(config: Any) -> bool:
+    return config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe
+
+
+def store_of(engine: Any, stage: str) -> Any:
     from torch.distributed import PrefixStore, distributed_c10d
 
     # Under torchrun, engines have no group of their own, but share a process with a worker that has one.
