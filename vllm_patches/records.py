@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
@@ -93,6 +94,11 @@ def required_key(record: dict[str, Any], keys: Sequence[str], where: str) -> str
 
 def keys_found(record: dict[str, Any]) -> str:
     return f"the keys found are {', '.join(map(json.dumps, record))}" if record else "it has no keys"
+
+
+def escaped(text: str) -> str:
+    """A file's name may hold a line break, a terminal's escape sequence, or bytes that are not UTF-8."""
+    return "".join(c if c.isprintable() or unicodedata.category(c) == "Zs" else ascii(c)[1:-1] for c in text)
 
 
 def is_text(value: object) -> bool:

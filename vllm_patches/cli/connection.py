@@ -8,31 +8,31 @@ import os
 import re
 import ssl
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import SplitResult, unquote, urljoin, urlsplit
 
 import httpx
 
-from vllm_patches.cli.problem import Problem
+from vllm_patches.problem import GIVE_VLLMS_ADDRESS, Problem
 
 GET_TIMEOUT_SECONDS = 10
 # A request may wait in a busy server's queue.
 CALL_TIMEOUT_SECONDS = 300
-_LARGEST_BODY = 64 * 2**20
+_LARGEST_BODY = 512 * 2**20
 _API_PATH = re.compile(r"(/v1(/models|/completions|/chat/completions|/responses)?)?/*$")
-GIVE_VLLMS_ADDRESS = "Give the address of `vllm serve` itself, not that of a gateway or another service."
 
 
 class Connection:
-    def __init__(self, url: str, api_key: str | None) -> None:
-        """Raises a ValueError that repeats neither argument."""
+    def __init__(self, url: str, api_key: str | None, variables: Sequence[str] = ("VLLM_API_KEY",)) -> None:
+        """Raises a ValueError that repeats neither argument. The first of `variables` that is set has the key."""
         parts = _split(url)
         self.url = _without_credentials(parts)
         # What the command line gives, a login in the URL included, wins over the environment.
         key_source = "--api-key"
         if api_key is None and parts.username is None:
-            key_source, api_key = "VLLM_API_KEY", os.environ.get("VLLM_API_KEY")
+            key_source = next(filter(os.environ.get, variables), variables[-1])
+            api_key = os.environ.get(key_source)
         # HTTP drops a header's last spaces, and httpx would refuse them in a message that repeats the key.
         api_key = api_key and api_key.rstrip(" ")
         self._secrets = [api_key, parts.password, unquote(parts.password or "") or parts.username]

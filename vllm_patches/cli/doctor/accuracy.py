@@ -10,7 +10,7 @@ from vllm_patches.cli.doctor.distance import Answer, distance
 from vllm_patches.cli.doctor.prompts import Probes
 from vllm_patches.cli.doctor.report import REPORT_A_BUG, Check
 from vllm_patches.cli.doctor.server import Markers, Server, new_salt
-from vllm_patches.cli.problem import Problem
+from vllm_patches.problem import Problem
 
 
 class Accuracy:

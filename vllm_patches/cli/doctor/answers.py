@@ -7,7 +7,7 @@ from vllm_patches.bench import prompts, sets
 from vllm_patches.bench.data import Example
 from vllm_patches.cli.doctor.report import Check
 from vllm_patches.cli.doctor.server import Server, new_salt
-from vllm_patches.cli.problem import Problem
+from vllm_patches.problem import Problem
 
 SHAPES = {"look-alike": "question last", "question-first": "question first", "tool-result": "tool result"}
 QUESTIONS = 6

@@ -7,7 +7,7 @@ from vllm_patches.cli.doctor.prompts import chat_documents
 from vllm_patches.cli.doctor.report import Check
 from vllm_patches.cli.doctor.reuse import ran_exactly
 from vllm_patches.cli.doctor.server import CHAT, RESPONSES, Count, Reply, Server, new_salt
-from vllm_patches.cli.problem import Problem
+from vllm_patches.problem import Problem
 
 
 class Chat:

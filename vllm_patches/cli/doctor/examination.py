@@ -12,7 +12,7 @@ from vllm_patches.cli.doctor.chat import Chat
 from vllm_patches.cli.doctor.report import Check, Report
 from vllm_patches.cli.doctor.reuse import Reuse
 from vllm_patches.cli.doctor.server import Server
-from vllm_patches.cli.problem import Problem
+from vllm_patches.problem import Problem
 
 
 def examine(connection: Connection) -> Report:

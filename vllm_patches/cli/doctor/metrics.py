@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from vllm_patches.cli.connection import Connection
-from vllm_patches.cli.problem import Problem
+from vllm_patches.problem import Problem
 
 _GENERATED = "vllm:generation_tokens_total"
 _REUSED = "vllm:span_cache_reused_tokens_total"

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_patches.cli.connection import GIVE_VLLMS_ADDRESS, Connection
+from vllm_patches.cli.connection import Connection
 from vllm_patches.cli.doctor.distance import Answer
 from vllm_patches.cli.doctor.metrics import Metrics
-from vllm_patches.cli.problem import Problem
+from vllm_patches.problem import GIVE_VLLMS_ADDRESS, Problem
 from vllm_patches.spans.prompt import markers
 from vllm_patches.spans.settings import TRANSIENT_SALT
 

@@ -1,1 +1,1 @@
-"""`vllm-patches spans`: loading, listing and removing a running server's documents."""
+"""`vllm-patches spans`: loading, syncing, listing and removing a running server's documents."""

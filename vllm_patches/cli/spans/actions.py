@@ -1,173 +1,126 @@
-"""`add`, `list` and `remove`. Tables go to standard output, and all else to standard error.
+"""The command's actions. Tables go to standard output, and all else to standard error.
 
 Each returns whether it did all that it was asked to.
 """
 
 import json
-import re
 import sys
-import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
-from urllib.parse import quote
+import time
+from collections.abc import Callable, Sequence
 
 from tqdm import tqdm
 
-from vllm_patches.cli.connection import GIVE_VLLMS_ADDRESS, Connection
-from vllm_patches.cli.problem import Problem
-from vllm_patches.cli.spans.files import Corpus, Document
-from vllm_patches.records import Unreadable
-from vllm_patches.spans.features.library.documents import MAX_BODY_BYTES
-from vllm_patches.spans.planning.costs import MIN_SPLICED_TOKENS
+from vllm_patches.corpus import sync as syncing
+from vllm_patches.corpus.client import PATH, Client, Span, batches
+from vllm_patches.corpus.files import Corpus, Document
+from vllm_patches.problem import Problem
+from vllm_patches.records import Unreadable, escaped
+from vllm_patches.spans.features.library import ADMIN_KEY
 
-_PATH = "/v1/spans"
-# Small enough for the bar to move, and for a busy server to answer in time.
-_BATCH_DOCUMENTS, _BATCH_CHARACTERS = 64, 32_000
 _BAR = "[{bar:30}] {n}/{total} documents"
 # Fixed widths, since `add` prints each row before it knows the next.
-_ROW = "{:<37}  {:>7}  {:<12}  {:<6}  {:>6}  {}"
-_HEADINGS = ("ID", "TOKENS", "PLACE", "PINNED", "HITS")
-_NO_ROUTES = f"The server has no {_PATH}. Start it with VLLM_PATCHES_SPAN_CACHE=1 and VLLM_V1_SPANS_ROUTES=1."
+_ROW = "{:<37}  {:>7}  {:<12}  {:<6}  {:>6}  {:<17}  {}"
+_HEADINGS = _ROW.format("ID", "TOKENS", "PLACE", "PINNED", "HITS", "LAST USED", "NAME")
+_NO_ROUTES = f"The server has no {PATH}. Start it with VLLM_PATCHES_SPAN_CACHE=1 and VLLM_V1_SPANS_ROUTES=1."
 
 
-def add(connection: Connection, documents: Corpus, pin: bool, salt: str | None) -> bool:
-    ids: set[str] = set()
-    num_tried = num_stored = 0
-    verb, stopped_at = "stored and pinned" if pin else "stored", ""
+def add(client: Client, documents: Corpus, pin: bool) -> bool:
+    table, verb, stopped_at = _Table(), "stored and pinned" if pin else "stored", ""
     try:
         with _progress_bar(len(documents)) as bar:
-            for batch in _batches(documents):
+            for batch in batches(documents):
                 stopped_at = f" It stopped at {batch[0].origin}."
-                for document, span in _store(connection, batch, pin, salt):
-                    if not ids:
-                        tqdm.write(_ROW.format(*_HEADINGS, "FROM"))
-                    ids.add(span["id"])
-                    num_stored += 1
-                    _show_stored(document, span)
-                num_tried += len(batch)
+                for document, span in client.store(batch, pin):
+                    table.add(document, span)
                 bar.update(len(batch))
                 stopped_at = f" It stopped after {batch[-1].origin}."
     # A file is unreadable here only if it has changed since it was checked.
     except (Problem, Unreadable, KeyboardInterrupt):
-        kept = ", and stay so" if num_stored else ""
-        say(f"{num_stored} of {len(documents)} documents were {verb}{kept}.{stopped_at}")
+        kept = ", and stay so" if table.ids else ""
+        say(f"{len(table.ids)} of {len(documents)} documents were {verb}{kept}.{stopped_at}")
         raise
-    say(f"{num_stored} of {len(documents)} documents were {verb}.")
-    if ids and not pin and (gone := ids - {span["id"] for span in _list(connection, salt)}):
-        say(f"{len(gone)} of them have been evicted since. To keep more, use --kv-offloading-size or --pin.")
-    return num_stored == num_tried == len(documents)
+    say(f"{len(table.ids)} of {len(documents)} documents were {verb}.")
+    if not pin:
+        client.say_if_evicted(set(table.ids))
+    return len(table.ids) == len(documents)
 
 
-def show(connection: Connection, salt: str | None) -> bool:
-    spans = _list(connection, salt)
-    print(_ROW.format(*_HEADINGS, "").rstrip(), *map(_row, spans), sep="\n")
+def sync(client: Client, documents: Corpus, pin: bool) -> bool:
+    return syncing.sync(client, documents, pin, _Table().add)
+
+
+def show(client: Client, as_json: bool) -> bool:
+    spans = client.listed()
+    print(*[json.dumps(spans, indent=2)] if as_json else [_HEADINGS, *map(_row, spans)], sep="\n")
     return True
 
 
-def remove(connection: Connection, ids: Sequence[str]) -> bool:
-    num_removed = 0
+def remove(client: Client, ids: Sequence[str]) -> bool:
+    def one(span_id: str) -> str:
+        if (answer := client.remove(span_id)) is None:
+            return ""
+        parts = [f"removed from {', '.join(answer['removed_from']) or 'no tier'}"]
+        if answer["left_in"]:
+            parts.append(f"left in {', '.join(answer['left_in'])}")
+        if answer["in_use"]:
+            parts.append(f"its blocks go once the requests that use it have ended ({answer['in_use']} now)")
+        return "; ".join(parts)
+
+    return _for_each(ids, one)
+
+
+def unpin(client: Client, ids: Sequence[str]) -> bool:
+    return _for_each(ids, lambda span_id: "not pinned" * client.unpin(span_id))
+
+
+def say(text: str) -> None:
+    tqdm.write(f"vllm-patches spans: {escaped(text)}", file=sys.stderr)
+
+
+def explain(problem: Problem) -> str:
+    if problem.status in (404, 405):
+        return _NO_ROUTES
+    if problem.status in (401, 403):
+        return f"{problem.cause} {problem.remedy} If it has {ADMIN_KEY.name}, only that key will do."
+    # The routes' own errors say what to do.
+    return problem.cause if (problem.status or 0) >= 400 else f"{problem.cause} {problem.remedy}"
+
+
+def _for_each(ids: Sequence[str], act: Callable[[str], str]) -> bool:
+    """`act` tells what it did, or nothing if the span is unknown."""
+    num_done = 0
     for span_id in ids:
         # A proxy or the server would take these for another path, and answer that there is no such route.
         if "/" in span_id or not span_id.strip("."):
             say(
                 f"'{span_id}' is not a span's id. Give one from the ID column of `spans add` or `spans list`."
             )
-            continue
-        try:
-            answer = connection.call("DELETE", f"{_PATH}/{quote(span_id, safe='')}")
-        except Problem as problem:
-            if problem.status != 404 or "no span" not in problem.cause:
-                raise
+        elif done := act(span_id):
+            print(escaped(f"{span_id}: {done}"))
+            num_done += 1
+        else:
             say(f"The server knows no span {span_id}.")
-            continue
-        _check(answer, ("removed_from", "left_in", "in_use"))
-        parts = [f"removed from {', '.join(answer['removed_from']) or 'no tier'}"]
-        if answer["left_in"]:
-            parts.append(f"left in {', '.join(answer['left_in'])}")
-        if answer["in_use"]:
-            parts.append(f"its blocks go once the requests that use it have ended ({answer['in_use']} now)")
-        print(_escaped(f"{span_id}: {'; '.join(parts)}"))
-        num_removed += 1
-    return num_removed == len(ids)
+    return num_done == len(ids)
 
 
-def say(text: str) -> None:
-    tqdm.write(f"vllm-patches spans: {_escaped(text)}", file=sys.stderr)
+class _Table:
+    def __init__(self) -> None:
+        self.ids: list[str] = []
+
+    def add(self, document: Document, span: Span) -> None:
+        if not self.ids:
+            tqdm.write(_HEADINGS)
+        self.ids.append(span["id"])
+        tqdm.write(_row(span | {"name": document.origin}))
+        sys.stdout.flush()
 
 
-def explain(problem: Problem) -> str:
-    if problem.status in (404, 405):
-        return _NO_ROUTES
-    # The routes' own errors say what to do.
-    has_own_remedy = problem.status is not None and problem.status >= 400 and problem.status not in (401, 403)
-    return problem.cause if has_own_remedy else f"{problem.cause} {problem.remedy}"
-
-
-def _escaped(text: str) -> str:
-    """A file's name may hold a line break, a terminal's escape sequence, or bytes that are not UTF-8."""
-    return "".join(c if c.isprintable() or unicodedata.category(c) == "Zs" else ascii(c)[1:-1] for c in text)
-
-
-def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
-    batch: list[Document] = []
-    for document in documents:
-        num_characters = sum(len(one.text) for one in (*batch, document))
-        if batch and (len(batch) == _BATCH_DOCUMENTS or num_characters > _BATCH_CHARACTERS):
-            yield batch
-            batch = []
-        batch.append(document)
-    if batch:
-        yield batch
-
-
-def _store(
-    connection: Connection, documents: Sequence[Document], pin: bool, salt: str | None
-) -> list[tuple[Document, dict[str, Any]]]:
-    """The server refuses a whole call for one bad document, so the call is made again without that one."""
-    left = list(documents)
-    while left:
-        body = {"documents": [document.text for document in left], "pin": pin, "cache_salt": salt}
-        # A document this large is alone in its batch.
-        if len(left[0].text) > _BATCH_CHARACTERS and len(json.dumps(body)) > MAX_BODY_BYTES:
-            say(f"not stored: {left[0].origin} is over the {MAX_BODY_BYTES >> 20} MiB that a call may have.")
-            break
-        try:
-            return list(zip(left, _spans_in(connection.call("POST", _PATH, body)), strict=True))
-        except Problem as problem:
-            refused = re.search(r"documents\[(\d+)\] (.*)", problem.cause)
-            if problem.status != 400 or not refused:
-                raise
-            say(f"not stored: {left.pop(int(refused[1])).origin} {refused[2]}")
-    return []
-
-
-def _list(connection: Connection, salt: str | None) -> list[dict[str, Any]]:
-    headers = {} if salt is None else {"X-Cache-Salt": quote(salt, safe="")}
-    return _spans_in(connection.call("GET", _PATH, headers=headers))
-
-
-def _spans_in(answer: Any) -> list[dict[str, Any]]:
-    _check(answer, ("data",))
-    for span in answer["data"]:
-        _check(span, ("id", "tokens", "place", "pinned", "hits"))
-    return answer["data"]
-
-
-def _check(answer: object, keys: Sequence[str]) -> None:
-    if not (isinstance(answer, dict) and all(answer.get(key) is not None for key in keys)):
-        raise Problem(f"{_PATH} did not answer as the span cache does.", GIVE_VLLMS_ADDRESS)
-
-
-def _row(span: dict[str, Any], origin: str = "") -> str:
+def _row(span: Span) -> str:
     place, pinned = ",".join(span["place"]) or "-", "yes" if span["pinned"] else "no"
-    return _escaped(_ROW.format(span["id"], span["tokens"], place, pinned, span["hits"], origin)).rstrip()
-
-
-def _show_stored(document: Document, span: dict[str, Any]) -> None:
-    tqdm.write(_row(span, document.origin))
-    sys.stdout.flush()
-    if span["tokens"] < MIN_SPLICED_TOKENS:
-        say(f"{document.origin} is too short to be spliced, so requests will compute it anyway.")
+    used = time.strftime("%Y-%m-%dT%H:%MZ", time.gmtime(span["last_used"])) if span.get("last_used") else "-"
+    return escaped(
+        _ROW.format(span["id"], span["tokens"], place, pinned, span["hits"], used, span.get("name") or "-")
+    )
 
 
 def _progress_bar(total: int) -> tqdm:

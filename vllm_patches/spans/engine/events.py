@@ -26,6 +26,9 @@ class Change(Enum):
 
 
 class Events:
+    def started(self) -> None:
+        """Every feature has."""
+
     # A request, in the order of its life
 
     def arrived(self, request: interfaces.Request) -> None:

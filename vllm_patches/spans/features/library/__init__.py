@@ -6,10 +6,13 @@ from vllm_patches.spans.feature import Feature, Metric, on_objects
 
 # Without the routes, the catalogue is still kept for the gauges.
 ROUTES = Setting("VLLM_V1_SPANS_ROUTES", boolean, False)
+ADMIN_KEY = Setting("VLLM_V1_SPANS_ADMIN_KEY", str, "")
+PRELOAD = Setting("VLLM_V1_SPANS_PRELOAD", str, "")
+PRELOAD_PIN = Setting("VLLM_V1_SPANS_PRELOAD_PIN", boolean, False)
 
 FEATURE = Feature(
     name="library",
-    settings=[ROUTES],
+    settings=[ROUTES, ADMIN_KEY, PRELOAD, PRELOAD_PIN],
     needs=["background_jobs"],
     listener=f"{__name__}.listener:LibraryListener",
     targets=[
@@ -25,6 +28,7 @@ FEATURE = Feature(
             wrap=f"{__name__}.listener:answer_calls",
         ),
         on_objects("vllm.v1.core.block_pool:BlockPool", "get_new_blocks"),
+        on_objects("vllm.v1.core.sched.scheduler:Scheduler", "shutdown"),
     ],
     metrics=[
         Metric("evictions", "Stored spans that lost a block of the KV cache to other work."),

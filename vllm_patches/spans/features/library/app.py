@@ -3,13 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-from vllm_patches.spans.features.library import ROUTES
+from vllm_patches.spans.features.library import ADMIN_KEY, PRELOAD, ROUTES
 
 
 def register_routers(original: Callable[..., Any], app: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(app, *args, **kwargs)
-    if ROUTES.read():
-        from vllm_patches.spans.features.library import routes
+    if ROUTES.read() or PRELOAD.read():
+        from vllm_patches.spans.features.library import admin, readiness, routes
 
-        routes.add_to(app)
+        readiness.hold_the_start(app)
+        if ROUTES.read():
+            routes.add_to(app)
+        if ADMIN_KEY.read():
+            admin.guard(app)
     return result

@@ -6,7 +6,7 @@ from vllm_patches.spans.fallbacks import FallbackReason
 
 # An API server can call any method of an engine by its name. This one is set on the object.
 ENGINE_METHOD = "span_library"
-OPERATIONS = ("begin", "load", "end", "page", "remove")
+OPERATIONS = ("begin", "load", "end", "page", "unpin", "unlabel", "remove", "catch_up", "settled")
 
 
 class Refusal(Exception):

@@ -29,14 +29,22 @@ class Entry:
     """
     block_ids: empty unless the document is whole in the pool.
     num_holds: by pins, preloads and removals, which need the entry wherever the document is.
+    length: its tokens, without the anchor's.
     """
 
     id: str
     salt: str | None
     document: Document
+    length: int
     hits: int = 0
+    last_used: float = 0.0
+    is_taught: bool = False
     block_ids: list[int] = field(default_factory=list)
     num_holds: int = 0
+
+    @property
+    def text(self) -> Sequence[int]:
+        return self.document.tokens[-self.length :]
 
 
 class Catalogue:
@@ -59,10 +67,10 @@ class Catalogue:
     def num_in_pool(self) -> int:
         return len(self.entries) - len(self._absent)
 
-    def note(self, entry_id: str, salt: str | None, document: Document) -> Entry:
+    def note(self, entry_id: str, salt: str | None, document: Document, length: int) -> Entry:
         entry = self.entries.get(entry_id)
         if entry is None:
-            entry = self.entries[entry_id] = Entry(entry_id, salt, document)
+            entry = self.entries[entry_id] = Entry(entry_id, salt, document, length)
             bisect.insort(self._ids_by_salt.setdefault(salt, []), entry_id)
             self._set_blocks(entry, [])
         elif entry.document.key != document.key:

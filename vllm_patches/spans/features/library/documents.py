@@ -6,12 +6,14 @@ from typing import Annotated
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
 from vllm_patches.records import is_text
+from vllm_patches.spans.planning.keys import digest_of
 from vllm_patches.spans.prompt.tokenizer import Tokenizer, count_tokens_up_to
 
 # The engine hashes a call's documents between two steps, so one call must not be too large.
 MAX_DOCUMENTS, MAX_TOKENS = 1024, 1 << 20
 # Room for MAX_TOKENS in any script, even with each character escaped. The event loop parses the body.
 MAX_BODY_BYTES = 32 << 20
+MAX_NAME_LENGTH = 4096
 
 
 def _text(value: str) -> str:
@@ -25,6 +27,16 @@ def _salt(value: str) -> str:
     return _text(value) if value.strip() else value
 
 
+def _name(value: str) -> str:
+    if len(value) > MAX_NAME_LENGTH:
+        raise ValueError
+    return _text(value)
+
+
+_Names = Annotated[list[Annotated[str, AfterValidator(_name)]], Field(max_length=MAX_DOCUMENTS)] | None
+_NAMES = f"a list with a text of up to {MAX_NAME_LENGTH} characters for each document"
+
+
 class Body(BaseModel, strict=True, frozen=True):
     """Each description ends the sentence "<key> must be ..."."""
 
@@ -34,6 +46,18 @@ class Body(BaseModel, strict=True, frozen=True):
     pin: Annotated[bool | None, AfterValidator(bool)] = Field(False, description="true or false")
     cache_salt: Annotated[str, AfterValidator(_salt)] | None = Field(None, description="Unicode text")
     model: str | None = Field(None, description="the name of the served model")
+    names: _Names = Field(None, description=_NAMES)
+    synced_from: _Names = Field(None, description=_NAMES)
+
+    def labels(self) -> list[tuple[str, str, str]]:
+        blanks = [""] * len(self.documents)
+        given = zip(self.documents, self.names or blanks, self.synced_from or blanks, strict=True)
+        return [(name, file, file and digest(text, self.cache_salt)) for text, name, file in given]
+
+
+def digest(text: str, salt: str | None) -> str:
+    """By which `spans sync` knows, without a tokenizer, that a document is as it was."""
+    return digest_of([salt or "", text.strip()]).hex()[:32]
 
 
 def read_body(raw: bytes) -> Body:
@@ -49,6 +73,10 @@ def read_body(raw: bytes) -> Body:
     keys = Body.model_fields
     if (unknown := next((key for key in body if key not in keys), None)) is not None:
         raise ValueError(f"{unknown[:40]!a} is no key of this route; it has {', '.join(keys)}.")
+    for key in ("names", "synced_from"):
+        given, texts = body.get(key), body.get("documents")
+        if isinstance(given, list) and isinstance(texts, list) and len(given) != len(texts):
+            raise ValueError(f"{key} must be {_NAMES}.")
     try:
         return Body.model_validate(body)
     except ValidationError as error:
@@ -57,7 +85,7 @@ def read_body(raw: bytes) -> Body:
     key, *index = first["loc"]
     if first["type"] == "too_long":
         raise ValueError(f"{key} has {len(body[key])} entries; a call may have {MAX_DOCUMENTS}.")
-    if index:
+    if index and key == "documents":
         raise ValueError(f"{key}{index} must be Unicode text, and not empty.")
     raise ValueError(f"{key} must be {keys[str(key)].description}.")
 

@@ -47,6 +47,13 @@ class Pins:
             if not pin.is_confirmed and not pin.calls:
                 self.remove(entry)
 
+    def unpin(self, entry: Entry) -> None:
+        """A call that is under way may still pin it."""
+        if pin := self.by_id.get(entry.id):
+            pin.is_confirmed = False
+            if not pin.calls:
+                self.remove(entry)
+
     def remove(self, entry: Entry) -> None:
         if pin := self.by_id.pop(entry.id, None):
             self.give_up_blocks(pin)

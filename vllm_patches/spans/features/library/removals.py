@@ -1,6 +1,7 @@
-"""Removing a document from every tier, with the blocks that requests made of it."""
+"""Removing a document from the pool and from RAM, with the blocks that requests made of it."""
 
 import itertools
+from collections.abc import Callable
 
 from vllm_patches.spans.engine.backing import Removal
 from vllm_patches.spans.engine.planner import Planner
@@ -19,6 +20,7 @@ class Removals:
         self._updater, self._catalogue = updater, updater.catalogue
         self._sources, self._states = planner.sources, planner.states
         self.pending: dict[Entry, list[RequestState]] = {}
+        self.on_finished: Callable[[Entry], None] = lambda entry: None
 
     def place(self, entry: Entry) -> list[str]:
         beyond = self._sources.backing.where(entry.document)
@@ -49,6 +51,7 @@ class Removals:
             if entry.document.key not in self._sources.leased:
                 self.call_off(entry)
                 unreached = self._drop(entry).left_in
+                self.on_finished(entry)
                 if not entry.num_holds and not unreached:
                     self._catalogue.forget(entry)
             elif self._users(entry):

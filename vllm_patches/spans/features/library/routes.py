@@ -5,6 +5,7 @@ The documents are tokenised here. All else happens in the engines, and each data
 
 import asyncio
 import functools
+import json
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from http import HTTPStatus
@@ -12,34 +13,36 @@ from typing import Any
 from urllib.parse import unquote
 
 from fastapi import Depends, FastAPI, Request
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, Response
 
 from vllm_patches.spans.fallbacks import FallbackReason
-from vllm_patches.spans.features.library import documents
-from vllm_patches.spans.features.library.calls import ENGINE_METHOD, Refusal, refusal_for
+from vllm_patches.spans.features.library import admin, documents
+from vllm_patches.spans.features.library.calls import Refusal
+from vllm_patches.spans.features.library.engines import Engines
 from vllm_patches.spans.hooks.frontend import rendering
 
-_PATH = "/v1/spans"
 _SALT_HEADER = "X-Cache-Salt"
-_SECONDS_BETWEEN_HEALTH_CHECKS = 0.1
+_UNKNOWN = "The engine knows no span with this id."
 
 
 def add_to(app: FastAPI) -> None:
     from vllm.entrypoints.serve.utils.api_utils import validate_json_request
 
-    app.post(_PATH, dependencies=[Depends(validate_json_request)])(store_spans)
-    app.get(_PATH)(list_spans)
+    app.post(admin.PATH, dependencies=[Depends(validate_json_request)])(store_spans)
+    app.get(admin.PATH)(list_spans)
+    app.delete(admin.PATH + "/{span_id}/pin")(unpin_span)
     # As a path, so that an id with a slash is an unknown id, and not an unknown route.
-    app.delete(_PATH + "/{span_id:path}")(remove_span)
+    app.delete(admin.PATH + "/{span_id:path}")(remove_span)
 
 
 def _with_refusals(handler: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
     """In the form of vLLM's own errors."""
 
     @functools.wraps(handler)
-    async def answer(*args: Any, **kwargs: Any) -> Any:
+    async def answer(raw_request: Request, **kwargs: Any) -> Any:
         try:
-            return await handler(*args, **kwargs)
+            admin.check(raw_request)
+            return await handler(raw_request, **kwargs)
         except Refusal as refusal:
             kind = HTTPStatus(refusal.status).phrase
             error = {"message": str(refusal), "type": kind, "param": None, "code": refusal.status}
@@ -90,7 +93,7 @@ def _check_model(name: str | None, raw_request: Request) -> None:
 
 
 async def _store(body: documents.Body, raw_request: Request) -> JSONResponse:
-    engines, call_id = _Engines(raw_request), uuid.uuid4().hex
+    engines, call_id = Engines(raw_request.app), uuid.uuid4().hex
     texts = await _tokenize(engines.client, body.documents)
     try:
         await engines.call("begin", call_id, texts, body.cache_salt, body.pin)
@@ -99,32 +102,53 @@ async def _store(body: documents.Body, raw_request: Request) -> JSONResponse:
         # Also when the client hangs up.
         await asyncio.shield(engines.call_without_raising("end", call_id, False))
         raise
-    by_rank = await asyncio.shield(engines.call("end", call_id, True))
+    by_rank = await asyncio.shield(engines.call("end", call_id, True, body.labels()))
     found = (dict(zip(by_rank, each, strict=True)) for each in zip(*by_rank.values(), strict=True))
     return JSONResponse({"object": "list", "data": [_merge(one) for one in found]})
 
 
 @_with_refusals
-async def list_spans(raw_request: Request, cache_salt: str | None = None) -> JSONResponse:
+async def list_spans(raw_request: Request, cache_salt: str | None = None) -> Response:
     """List the stored documents of one `cache_salt`, or those without any. No text is returned."""
-    engines, after = _Engines(raw_request), ""
+    engines, after = Engines(raw_request.app), ""
     salt = cache_salt or unquote(raw_request.headers.get(_SALT_HEADER, "")) or None
-    found: dict[str, dict[int, dict[str, Any]]] = {}
+    encoded: list[str] = []
+    await engines.catch_up()
     while True:
         pages = await engines.call("page", salt, after)
+        after = min(filter(None, (page["last"] for page in pages.values())), default="")
+        found: dict[str, dict[int, dict[str, Any]]] = {}
         for rank, page in pages.items():
-            for span in page["data"]:
+            for span in (span for span in page["data"] if not after or span["id"] <= after):
                 found.setdefault(span["id"], {})[rank] = span
-        if not (after := min(filter(None, (page["last"] for page in pages.values())), default="")):
-            return JSONResponse({"object": "list", "data": [_merge(found[key]) for key in sorted(found)]})
+        # Page by page, since all at once would hold up the event loop.
+        encoded += [json.dumps(_merge(found[key])) for key in sorted(found)]
+        if not after:
+            return Response(
+                f'{{"object": "list", "data": [{", ".join(encoded)}]}}', media_type="application/json"
+            )
 
 
 @_with_refusals
-async def remove_span(raw_request: Request, span_id: str) -> JSONResponse:
-    """Remove a document, pinned or not, and say which tiers that reached."""
-    answers = list(filter(None, (await _Engines(raw_request).call("remove", span_id)).values()))
+async def unpin_span(raw_request: Request, span_id: str) -> JSONResponse:
+    """Let a document be evicted again."""
+    if not any((await Engines(raw_request.app).call("unpin", span_id)).values()):
+        raise Refusal(HTTPStatus.NOT_FOUND, _UNKNOWN)
+    return JSONResponse({"id": span_id, "pinned": False})
+
+
+@_with_refusals
+async def remove_span(raw_request: Request, span_id: str, synced_from: str = "") -> JSONResponse:
+    """Remove a document, pinned or not, and say which tiers that reached.
+
+    With `synced_from`, one that was also added in another way only loses that label.
+    """
+    engines = Engines(raw_request.app)
+    if synced_from and any((await engines.call("unlabel", span_id, synced_from)).values()):
+        return JSONResponse({"id": span_id, "deleted": False, "removed_from": [], "left_in": [], "in_use": 0})
+    answers = list(filter(None, (await engines.call("remove", span_id)).values()))
     if not answers:
-        raise Refusal(HTTPStatus.NOT_FOUND, "The engine knows no span with this id.")
+        raise Refusal(HTTPStatus.NOT_FOUND, _UNKNOWN)
     tiers = {key: _union([answer[key] for answer in answers]) for key in ("removed_from", "left_in")}
     in_use = sum(answer["in_use"] for answer in answers)
     return JSONResponse({"id": span_id, "deleted": True, **tiers, "in_use": in_use})
@@ -158,57 +182,10 @@ def _merge(by_rank: dict[int, dict[str, Any]]) -> dict[str, Any]:
         "place": _union([span["place"] for span in spans]),
         "pinned": any(span["pinned"] for span in spans),
         "hits": sum(span["hits"] for span in spans),
+        "last_used": max(span["last_used"] for span in spans),
         "ranks": sorted(rank for rank, span in by_rank.items() if span["place"]),
     }
 
 
 def _union(lists: Sequence[Sequence[str]]) -> list[str]:
     return list(dict.fromkeys(item for one in lists for item in one))
-
-
-class _Engines:
-    """Those that this API server talks to. vLLM's public way to call them all returns only the first's answer
-    before release 0.32."""
-
-    def __init__(self, raw_request: Request) -> None:
-        self.client: Any = getattr(raw_request.app.state, "engine_client", None)
-        if not hasattr(getattr(self.client, "engine_core", None), "_call_utility_async"):
-            raise Refusal(HTTPStatus.NOT_IMPLEMENTED, "This server has no engine that it can call.")
-
-    async def call(self, operation: str, *arguments: object) -> dict[int, Any]:
-        """The answers by rank. If any rank refuses, this raises once all have answered."""
-        answers = await self.call_without_raising(operation, *arguments)
-        for rank, answer in answers.items():
-            which = f"Data-parallel rank {rank}: " if len(answers) > 1 else ""
-            if isinstance(answer, dict) and "refusal" in answer:
-                status, message = answer["refusal"]
-                raise Refusal(status, which + message)
-            if isinstance(answer, Exception) and f"no attribute '{ENGINE_METHOD}'" in str(answer):
-                unpatched = refusal_for(FallbackReason.ENGINE_UNPATCHED)
-                raise Refusal(unpatched.status, which + str(unpatched))
-            if isinstance(answer, BaseException):
-                raise answer
-        return answers
-
-    async def call_without_raising(self, operation: str, *arguments: object) -> dict[int, Any]:
-        core = self.client.engine_core
-        ranks = list(core.engine_ranks_managed)
-        calls = [
-            asyncio.create_task(core._call_utility_async(ENGINE_METHOD, operation, arguments, engine=engine))
-            for engine in core.core_engines
-        ]
-        try:
-            # When an engine dies, vLLM fails its requests, but leaves these calls waiting for ever.
-            waiting = set(calls)
-            while waiting:
-                _, waiting = await asyncio.wait(waiting, timeout=_SECONDS_BETWEEN_HEALTH_CHECKS)
-                if self.client.errored:
-                    break
-            answers = [
-                (call.exception() or call.result()) if call.done() else self.client.dead_error
-                for call in calls
-            ]
-        finally:
-            for call in calls:
-                call.cancel()
-        return dict(zip(ranks, answers, strict=False))

@@ -7,13 +7,16 @@ Storing takes three messages, so that every data-parallel rank accepts a call or
     end     keeps the call's pins, or undoes them
 """
 
+import time
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
+from vllm_patches.core.log import logger
 from vllm_patches.spans.engine.admission import Admission
+from vllm_patches.spans.engine.events import Events
 from vllm_patches.spans.engine.interfaces import Request
 from vllm_patches.spans.engine.planner import Planner
 from vllm_patches.spans.fallbacks import Fallback
@@ -21,6 +24,7 @@ from vllm_patches.spans.features.library.calls import Refusal
 from vllm_patches.spans.features.library.catalogue import Entry, span_id
 from vllm_patches.spans.features.library.pins import MAX_SHARE, Pins
 from vllm_patches.spans.features.library.preloader import Preload, Preloader
+from vllm_patches.spans.features.library.register import State
 from vllm_patches.spans.features.library.removals import Removals
 from vllm_patches.spans.features.library.updater import CatalogueUpdater
 
@@ -34,6 +38,8 @@ Description = dict[str, object]
 class _Call:
     entries: list[Entry]
     num_preloads_left: int
+    pin: bool
+    removed: set[Entry] = field(default_factory=set)
     preloaded: Future[object] = field(default_factory=Future)
 
 
@@ -48,7 +54,7 @@ class Library:
         counts: Counter[str],
         request_with_salt: Callable[[str | None], Request],
     ) -> None:
-        self._admission, self._updater, self._request_with_salt = admission, updater, request_with_salt
+        self._admission, self.updater, self._request_with_salt = admission, updater, request_with_salt
         self._catalogue = updater.catalogue
         self.pins = Pins(admission.pool, planner.sources)
         self.preloader = Preloader(admission.pool, planner, counts, self._preloaded)
@@ -57,8 +63,49 @@ class Library:
         self._has_pins_to_restore = self._waits_for_a_request = False
         # The requests that pins have given up their blocks for.
         self._borrowers: set[str] = set()
+        self._waiting_for_pins: list[Future[object]] = []
+
+    @property
+    def can_teach(self) -> bool:
+        return any(type(one).document_added is not Events.document_added for one in self._admission.listeners)
 
     def begin(self, call_id: str, texts: Sequence[Sequence[int]], salt: str | None, pin: bool) -> None:
+        entries = self._note(texts, salt, pin)
+        self.calls[call_id] = _Call(entries, len(set(entries)), pin)
+        for entry in entries:
+            entry.num_holds += 1
+            entry.last_used = time.time()
+            self.removals.call_off(entry)
+            if pin:
+                self.pins.add(entry, call_id)
+
+    def adopt(self, state: State) -> None:
+        """Takes over what another engine, or this one before a restart, was told of a document."""
+        entry, pin = self._catalogue.entries.get(state.id), self.pins.by_id.get(state.id)
+        if not state.pinned:
+            self.unpin(state.id)
+        lacks_pin = state.pinned and not (pin and pin.is_confirmed)
+        if not (lacks_pin or (state.taught and self.can_teach and not (entry and entry.is_taught))):
+            return
+        try:
+            (entry,) = self._note([state.tokens], state.salt, lacks_pin)
+        except Refusal as refusal:
+            logger.warning("span_cache: this engine leaves out %s of the catalogue: %s", state.id, refusal)
+            return
+        entry.last_used = max(entry.last_used, state.last_used)
+        self.removals.call_off(entry)
+        self._teach(entry)
+        if lacks_pin:
+            self.pins.add(entry, "")
+            self.pins.end_call(entry, "", succeeded=True)
+            self._has_pins_to_restore = True
+
+    def settled(self) -> Future[object]:
+        """It is done once the pins are back."""
+        self._waiting_for_pins.append(answer := Future())
+        return answer
+
+    def _note(self, texts: Sequence[Sequence[int]], salt: str | None, pin: bool) -> list[Entry]:
         request = self._request_with_salt(salt)
         documents = self._admission.documents(texts, self._admission.tenant(request))
         for index, (text, document) in enumerate(zip(texts, documents, strict=True)):
@@ -71,13 +118,8 @@ class Library:
         if pin:
             sizes = {one: len(document.own_hashes) for one, document in zip(ids, documents, strict=True)}
             self._check_cap(sum(size for one, size in sizes.items() if one not in self.pins.by_id))
-        entries = [self._catalogue.note(one, salt, new) for one, new in zip(ids, documents, strict=True)]
-        self.calls[call_id] = _Call(entries, len(set(entries)))
-        for entry in entries:
-            entry.num_holds += 1
-            self.removals.call_off(entry)
-            if pin:
-                self.pins.add(entry, call_id)
+        noted = zip(ids, documents, texts, strict=True)
+        return [self._catalogue.note(one, salt, document, len(text)) for one, document, text in noted]
 
     def load(self, call_id: str) -> Future[object]:
         call = self.calls[call_id]
@@ -95,18 +137,22 @@ class Library:
         for entry in call.entries:
             self.pins.end_call(entry, call_id, succeeded)
             entry.num_holds -= 1
-            if succeeded and entry not in self.removals.pending:
-                for listener in self._admission.listeners:
-                    listener.document_added(entry.document.tenant, self._updater.text_of(entry.document))
+            if succeeded and entry not in call.removed:
+                self._teach(entry)
         return [self._describe(entry) for entry in call.entries] if succeeded else []
 
-    def page(self, salt: str | None, after: str) -> dict[str, object]:
+    def page(self, salt: str | None, after: str, with_absent: bool = False) -> dict[str, object]:
         """Some of a salt's documents, by id. `last` is the next page's `after`, or empty if there is none."""
         self._catalogue.refresh()
         entries = self._catalogue.page(salt, after, PAGE)
         shown = (self._describe(entry) for entry in entries if entry not in self.removals.pending)
-        data = [one for one in shown if one["place"] or one["pinned"]]
+        data = [one for one in shown if with_absent or one["place"] or one["pinned"]]
         return {"data": data, "last": entries[-1].id if len(entries) == PAGE else ""}
+
+    def unpin(self, entry_id: str) -> bool:
+        if entry := self._catalogue.entries.get(entry_id):
+            self.pins.unpin(entry)
+        return entry is not None
 
     def remove(self, entry_id: str) -> dict[str, object] | None:
         self._catalogue.refresh()
@@ -115,8 +161,11 @@ class Library:
         for preload in self.preloader.cancel(lambda preload: preload.entry is entry):
             self._preload_ended(preload)
         self.pins.remove(entry)
+        for call in self.calls.values():
+            call.removed.add(entry)
+        entry.is_taught = False
         for listener in self._admission.listeners:
-            listener.document_removed(entry.document.tenant, self._updater.text_of(entry.document))
+            listener.document_removed(entry.document.tenant, entry.text)
         return self.removals.remove(entry)
 
     @property
@@ -168,12 +217,20 @@ class Library:
         for pin in list(self.pins.by_id.values()):
             self.pins.remove(pin.entry)
         self._has_pins_to_restore = False
+        self.after_step()
 
     def after_step(self) -> None:
         if self.removals.pending:
             self.removals.finish_those_due()
         for call in filter(_is_due, self.calls.values()):
             call.preloaded.set_result(None)
+        while self._waiting_for_pins and not self.needs_a_step:
+            self._waiting_for_pins.pop().set_result(None)
+
+    def _teach(self, entry: Entry) -> None:
+        entry.is_taught = True
+        for listener in self._admission.listeners:
+            listener.document_added(entry.document.tenant, entry.text)
 
     def _check_cap(self, num_new_blocks_per_group: int) -> None:
         pins, pool = self.pins, self._admission.pool
@@ -190,10 +247,11 @@ class Library:
         pin = self.pins.by_id.get(entry.id)
         return {
             "id": entry.id,
-            "tokens": len(entry.document.tokens) - len(self._admission.anchor),
+            "tokens": entry.length,
             "place": self.removals.place(entry),
             "pinned": bool(pin and pin.is_confirmed),
             "hits": entry.hits,
+            "last_used": entry.last_used,
         }
 
     def _preloaded(self, preload: Preload) -> None:

@@ -1,6 +1,7 @@
 """Keeps the catalogue up to date with what requests store, and the gauges with the catalogue."""
 
-from collections import Counter
+import time
+from collections import Counter, deque
 from collections.abc import Sequence
 
 from vllm_patches.spans.engine.admission import Admission
@@ -11,6 +12,7 @@ from vllm_patches.spans.features.library.derived import DerivedBlocks
 from vllm_patches.spans.hooks.engine.cached_blocks import CachedBlocks
 from vllm_patches.spans.interfaces import Block
 from vllm_patches.spans.planning.keys import Document
+from vllm_patches.spans.settings import TRANSIENT_SALT
 
 # For documents that have left the pool. A token costs about 10 bytes here.
 MAX_ABSENT_TOKENS = 1 << 23
@@ -27,19 +29,29 @@ class CatalogueUpdater:
         self.catalogue = Catalogue(cached, counts, MAX_ABSENT_TOKENS if can_remove else 0)
         self.derived = DerivedBlocks(admission.pool.block_sizes.by_group)
         self._reported_gauges = (0, 0, 0, 0)
-
-    def text_of(self, document: Document) -> Sequence[int]:
-        return document.tokens[len(self._admission.anchor) :]
+        # For another thread to take. If the disk hangs, the earliest uses are not entered.
+        self.used: deque[Entry] = deque(maxlen=1 << 16)
 
     def note(self, request: Request, document: Document) -> Entry:
         if entry := self.catalogue.by_key.get(document.key):
             self.catalogue.may_have_arrived(entry)
             return entry
-        entry_id = span_id(request.extra_hash_keys, self.text_of(document))
-        return self.catalogue.note(entry_id, request.cache_salt, document)
+        text = document.tokens[len(self._admission.anchor) :]
+        entry = self.catalogue.note(
+            span_id(request.extra_hash_keys, text), request.cache_salt, document, len(text)
+        )
+        self._use(entry)
+        return entry
 
     def spliced(self, request: Request, document: Document, is_hit: bool) -> None:
-        self.note(request, document).hits += is_hit
+        entry = self.note(request, document)
+        entry.hits += is_hit
+        self._use(entry)
+
+    def _use(self, entry: Entry) -> None:
+        entry.last_used = time.time()
+        if self._can_remove and not (entry.salt or "").startswith(TRANSIENT_SALT):
+            self.used.append(entry)
 
     def leaves_blocks(self, state: RequestState) -> None:
         """The request is about to end or be preempted. It may have stored sources that it has not spliced."""

@@ -28,7 +28,12 @@ FEATURE = Feature(
     targets=[
         *(
             on_objects(CONNECTOR, method)
-            for method in ("on_new_request", "build_connector_meta", "has_pending_push_work", "update_connector_output")
+            for method in (
+                "on_new_request",
+                "build_connector_meta",
+                "has_pending_push_work",
+                "update_connector_output",
+            )
         ),
         on_objects(_SCHEDULER, "_remove_pending_job"),
         on_objects(f"{_FILES}.manager:FileSystemTierManager", "on_new_request"),

@@ -69,7 +69,11 @@ def name_in(folder: Folder, partial: bytes, whole: bytes) -> bytes:
     claim = folder.path / f"span-weights-{partial.hex()}"
     sizes = (file.size for file in scan.span_files(str(folder.path.parent), f"{folder.path.name}_r0/"))
     with contextlib.suppress(OSError):
-        if folder.is_writable and not claim.is_symlink() and folder.block_bytes in itertools.islice(sizes, 100):
+        if (
+            folder.is_writable
+            and not claim.is_symlink()
+            and folder.block_bytes in itertools.islice(sizes, 100)
+        ):
             claim.symlink_to(whole.hex())
     with contextlib.suppress(OSError):
         return partial if os.readlink(claim) == whole.hex() else whole

@@ -28,7 +28,10 @@ def fingerprints(config: Any, executor: Any) -> Fingerprints:
     digests = executor.collective_rpc(worker_digests)
     if problem := next((one for one in digests if isinstance(one, str)), ""):
         return Fingerprints(*[private(problem)] * 2)
-    partial, others = model_fingerprint(settings_of(config), [one[0] for one in digests]), [one[1] for one in digests]
+    partial, others = (
+        model_fingerprint(settings_of(config), [one[0] for one in digests]),
+        [one[1] for one in digests],
+    )
     return Fingerprints(partial, digest_of([partial, *others]) if any(others) else partial)
 
 

@@ -118,7 +118,12 @@ class Folder:
 
 
 def batch_load_block(
-    original: Original, paths: list[str], view: memoryview, offsets: list[int], block_size: int, use_o_direct: bool = True
+    original: Original,
+    paths: list[str],
+    view: memoryview,
+    offsets: list[int],
+    block_size: int,
+    use_o_direct: bool = True,
 ) -> None:
     if not any(map(files.is_span_file, paths)):
         return original(paths, view, offsets, block_size, use_o_direct)
@@ -126,7 +131,12 @@ def batch_load_block(
 
 
 def batch_store_block(
-    original: Original, paths: list[str], view: memoryview, offsets: list[int], block_size: int, use_o_direct: bool = True
+    original: Original,
+    paths: list[str],
+    view: memoryview,
+    offsets: list[int],
+    block_size: int,
+    use_o_direct: bool = True,
 ) -> int:
     if not any(map(files.is_span_file, paths)):
         return original(paths, view, offsets, block_size, use_o_direct)

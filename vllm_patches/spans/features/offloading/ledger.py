@@ -124,7 +124,9 @@ class Ledger:
         return False
 
     def _scan(self) -> None:
-        self._database.write(lambda connection: connection.execute("UPDATE folder SET scanned = ?", [time.time()]))
+        self._database.write(
+            lambda connection: connection.execute("UPDATE folder SET scanned = ?", [time.time()])
+        )
         found, after = filter(self._is_kept, scan.span_files(self._root)), ""
         while batch := list(itertools.islice(found, _BATCH)):
             self._database.write(functools.partial(self._set_right, batch, after, batch[-1].path))
@@ -141,7 +143,9 @@ class Ledger:
     def _set_right(
         self, found: Sequence[scan.Found], after: str, last: str, connection: sqlite3.Connection
     ) -> None:
-        entered = dict(connection.execute("SELECT path, size FROM files WHERE path > ? AND path <= ?", [after, last]))
+        entered = dict(
+            connection.execute("SELECT path, size FROM files WHERE path > ? AND path <= ?", [after, last])
+        )
         connection.executemany(_ENTER, [file for file in found if entered.pop(file.path, None) != file.size])
         _forget([path for path in entered if not os.path.exists(os.path.join(self._root, path))], connection)
 
@@ -154,4 +158,6 @@ def _forget(paths: Sequence[str], connection: sqlite3.Connection) -> None:
 
 
 def _is_scan_due(connection: sqlite3.Connection) -> bool:
-    return time.time() - connection.execute("SELECT scanned FROM folder").fetchone()[0] > _SECONDS_BETWEEN_SCANS
+    return (
+        time.time() - connection.execute("SELECT scanned FROM folder").fetchone()[0] > _SECONDS_BETWEEN_SCANS
+    )

@@ -17,7 +17,9 @@ class Leftovers(WorkerListener):
         self, output: SchedulerOutput, request: NewRequestData, step: Step, rows: Sequence[BatchRow]
     ) -> None:
         for row in (row for row in step.rows if row.block_ids):
-            for slots, table, size in zip(self._slots, row.block_ids or (), self.block_sizes.by_group, strict=True):
+            for slots, table, size in zip(
+                self._slots, row.block_ids or (), self.block_sizes.by_group, strict=True
+            ):
                 index, offset = divmod(row.end, size)
                 if offset and (block := table[index]):
                     slots += range(block * size + offset, (block + 1) * size)

@@ -9,11 +9,9 @@ from vllm_patches.spans import interfaces
 from vllm_patches.spans.engine.events import Change
 from vllm_patches.spans.features.connectors.pending_saves import offloading_connectors
 from vllm_patches.spans.features.offloading import DISK_LIMIT, all_weights, tier_contents
-from vllm_patches.spans.features.offloading.folder import Folder
-from vllm_patches.spans.hooks.engine.data_parallel import shares_experts
-from vllm_patches.spans.planning.keys import digest_of
 from vllm_patches.spans.features.offloading.fetching import Offloading
 from vllm_patches.spans.features.offloading.fingerprint import Fingerprints, fingerprints, private
+from vllm_patches.spans.features.offloading.folder import Folder
 from vllm_patches.spans.features.offloading.interfaces import (
     FileTier,
     LockingOffloadingScheduler,
@@ -24,8 +22,10 @@ from vllm_patches.spans.features.offloading.interfaces import (
 from vllm_patches.spans.features.offloading.tiers import TiersAdapter
 from vllm_patches.spans.hooks import compat, support
 from vllm_patches.spans.hooks.engine.adapters import block_sizes_of
+from vllm_patches.spans.hooks.engine.data_parallel import shares_experts
 from vllm_patches.spans.hooks.engine.listener import Listener
 from vllm_patches.spans.messages import Step
+from vllm_patches.spans.planning.keys import digest_of
 
 
 class OffloadingListener(Listener):

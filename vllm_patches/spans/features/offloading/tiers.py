@@ -166,7 +166,11 @@ class TiersAdapter:
     def _policy_of_file_tier(self, original: Original, req_context: object) -> Any:
         """Otherwise a tier is offered only the blocks that are new in RAM."""
         wishes = original(req_context)
-        return dataclasses.replace(wishes, policy=type(wishes.policy).REQUEST_LEVEL) if self._checks_files else wishes
+        return (
+            dataclasses.replace(wishes, policy=type(wishes.policy).REQUEST_LEVEL)
+            if self._checks_files
+            else wishes
+        )
 
     def _has_pending_push_work(self, original: Original) -> bool:
         return bool(self.saves or self._finished_ids) or original()

@@ -37,6 +37,8 @@ class Listeners:
             with self._stepping_aside(feature, listener):
                 listener.start()
                 self._cache.features[feature.name] = listener
+        for started in self._cache.listeners:
+            started.started()
 
     @contextlib.contextmanager
     def _stepping_aside(self, feature: Feature, listener: Listener | None = None) -> Iterator[None]:

@@ -1,0 +1,1 @@
+"""A corpus: users' files of documents, and making a server hold them."""
