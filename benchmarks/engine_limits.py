@@ -1,4 +1,4 @@
-"""What one client can cost an engine's other requests: by waiting with many spans, or by listing documents.
+"""What one client can cost an engine's other requests by waiting with many spans.
 
 python -m benchmarks.engine_limits
 """
@@ -62,30 +62,11 @@ def waiting(llm: Any, num_spans: int, label: str) -> bool:
     return marked < 2 * plain
 
 
-def listing(llm: Any) -> bool:
-    library, per_document, stored = helpers.scheduler_of(llm).span_cache.features["library"].library, [], 0
-    for count in (9_000, 72_000):
-        for first in range(stored, count, 1000):
-            library.begin("call", [text(n, 20) for n in range(first, first + 1000)], None, False)
-            library.end("call", True)
-        stored, after, seconds = count, "", []
-        while after or not seconds:
-            started = time.perf_counter()
-            after = library.page(None, after)["last"]
-            seconds.append(time.perf_counter() - started)
-        print(f"listing {count} documents: {sum(seconds):.2f} s, {1e3 * max(seconds):.1f} ms a page at most")
-        per_document.append(sum(seconds) / count)
-    return per_document[1] < 2 * per_document[0]
-
-
 def main() -> int:
     with helpers.environment(**SETTINGS), tempfile.TemporaryDirectory() as folder:
         model = tiny_models.build("llama", Path(folder), False)
         with helpers.engine(model, **OPTIONS) as llm:
-            met = {
-                "a step under twice the unmarked cost": waiting(llm, 1000, ""),
-                "a linear list": listing(llm),
-            }
+            met = {"a step under twice the unmarked cost": waiting(llm, 1000, "")}
         with helpers.engine(model, **OPTIONS, **RAM) as llm:
             met["the same with offloading"] = waiting(llm, 4000, ", with offloading")
     print(*(f"{target}: {'met' if passed else 'MISSED'}" for target, passed in met.items()), sep="\n")

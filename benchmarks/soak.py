@@ -1,5 +1,6 @@
 """Mixed requests from many clients, to a tiny model whose pool is small, with a small RAM tier and a folder
-behind it. One request in ten is aborted. Meanwhile an operator loads, pins and removes their documents.
+behind it. One request in ten is aborted. Meanwhile an operator loads, pins and removes their documents,
+and damages their files.
 
 python -m benchmarks.soak [--requests 2000] [--clients 32] [--share]
 """
@@ -20,7 +21,7 @@ import aiohttp
 import httpx
 import psutil
 
-from benchmarks.soak_operator import DOCUMENTS, Operator
+from benchmarks.soak_operator import ADMIN_KEY, DOCUMENTS, Operator
 from tests.spans.helpers import Case, text
 from tests.spans.offloading import span_files, tiering
 from tests.spans.server import SMALL_POOL, Server, serve
@@ -31,9 +32,9 @@ MEMORY_GROWTH_MIB = 32
 MOST_DISTINCT_REQUESTS = 500
 REQUESTS_PER_OPERATION = 20
 # Of 16 KiB. The documents take 240 under both salts.
-RAM_BLOCKS = 192
+RAM_BLOCKS, DISK_BLOCKS = 192, 216
 # These fill up to a bound of their own, and hold no request or span.
-BOUNDED = ("logged_reasons", "_stream_pool", "_event_pool", "_buffer_pool")
+BOUNDED = ("logged_reasons", "_stream_pool", "_event_pool", "_buffer_pool", "_warned")
 # A request is admitted with room for its prompt, so it takes long answers to cause preemptions. In each 500
 # requests these are a burst of them, made from the first two seeds.
 BURST, NUM_LONG_SEEDS = range(20, 38), 2
@@ -48,6 +49,8 @@ class Result:
     span_hits: float = 0
     hits_by_tier: dict[str, float] = field(default_factory=dict)
     evictions: float = 0
+    damaged_files: float = 0
+    most_files: int = 0
     probed_tokens: float = 0
     operations: dict[str, int] = field(default_factory=dict)
     faults: dict[str, int] = field(default_factory=dict)
@@ -103,8 +106,10 @@ async def soak(server: Server, requests: int, clients: int, folder: Path | None 
     result = Result()
     # The server closes a connection that has been idle for 5 seconds.
     connector, timeout = aiohttp.TCPConnector(limit=0, keepalive_timeout=2), aiohttp.ClientTimeout(300)
-    async with aiohttp.ClientSession(server.url, connector=connector, timeout=timeout) as http:
-        operator = Operator(server, http) if folder else None
+    async with aiohttp.ClientSession(
+        server.url, connector=connector, timeout=timeout, headers={"Authorization": f"Bearer {ADMIN_KEY}"}
+    ) as http:
+        operator = Operator(server, http, folder / "kv") if folder else None
         if folder and operator:
             await operator.learn_ids()
             at_first = await _state_at_rest(http, folder)
@@ -114,6 +119,8 @@ async def soak(server: Server, requests: int, clients: int, folder: Path | None 
             await operator.check_the_catalogue()
             await operator.remove_all()
             result.operations, result.faults = dict(operator.counts), dict(operator.faults)
+            result.most_files = operator.most_files
+            result.damaged_files = server.metric("span_cache_damaged_files_total")
             result.leaks = _growth(at_first, await _state_at_rest(http, folder))
         result.every_block_returned = server.reset()
         for seed, under_load in answers.items():
@@ -250,6 +257,10 @@ def main() -> int:
         variables = {"VLLM_V1_SPANS_ROUTES": "1", "PYTHONPATH": os.pathsep.join(paths)}
         # On so small a model, a second thread spends its time waiting for the core that the clients are on.
         variables |= {"SOAK_STATE_FILE": str(folder / "state"), "OMP_NUM_THREADS": "1"}
+        variables |= {
+            "VLLM_V1_SPANS_DISK_LIMIT": f"{20 * DISK_BLOCKS}KiB",
+            "VLLM_V1_SPANS_ADMIN_KEY": ADMIN_KEY,
+        }
         if arguments.share:
             variables["VLLM_V1_SPANS_SHARE"] = "1"
             options.append("--worker-extension-cls=tests.spans.features.sharing.source_watch.SourceWatch")
@@ -264,15 +275,15 @@ def main() -> int:
             except Exception:
                 print(server.log.read_text()[-6000:], file=sys.stderr)
                 raise
-            finally:
-                # The server is about to be killed, and would leave its RAM tier behind.
-                for region in Path("/dev/shm").glob(f"vllm_offload_{folder.name}*"):
-                    region.unlink()
+        left_in_shared_memory = list(Path("/dev/shm").glob(f"vllm_offload_{folder.name}*"))
     print(*(f"{name:22}{value}" for name, value in vars(result).items()), sep="\n")
     print(f"{'seconds':22}{time.monotonic() - started:.0f}")
-    operations = ("loads", "pins", "refused_pins", "removals", "removals_in_use")
+    operations = ("loads", "pins", "refused_pins", "removals", "removals_in_use", "unpins")
     checks = {
         "the engine died": result.alive,
+        "shared memory was left behind": not left_in_shared_memory,
+        "the folder was over its limit": 0 < result.most_files <= DISK_BLOCKS,
+        "no file was damaged": result.damaged_files > 0,
         "a block leaked": result.every_block_returned,
         "state leaked": not result.leaks,
         "the operator found a fault": not result.faults,

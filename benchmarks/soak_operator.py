@@ -1,17 +1,20 @@
 """The soak's operator, who loads, pins, lists and removes the documents that its clients are asking about."""
 
 import asyncio
+import contextlib
 import random
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import aiohttp
 
 from tests.spans.helpers import Case, doc, text
+from tests.spans.offloading import span_files
 from tests.spans.server import Server
 
 DOCUMENTS = [doc(n, 20 + 4 * n) for n in range(24)]
-SALTS = (None, "tenant")
+SALTS, ADMIN_KEY = (None, "tenant"), "the-admins-key"
 # More would leave the small pool room for hardly any request.
 _MOST_PINS = 2
 
@@ -19,7 +22,8 @@ _MOST_PINS = 2
 class Operator:
     """`faults` counts what was not as it should be. A document's words are its tokens, in digits."""
 
-    def __init__(self, server: Server, http: aiohttp.ClientSession) -> None:
+    def __init__(self, server: Server, http: aiohttp.ClientSession, folder: Path) -> None:
+        self._folder, self.most_files = folder, 0
         self._server, self._http, self._random = server, http, random.Random(1)
         self._ids: dict[tuple[int, str | None], str] = {}
         self._pins: dict[str, None] = {}
@@ -41,19 +45,24 @@ class Operator:
         else:
             await self._store(rng.sample(range(len(DOCUMENTS)), rng.randint(1, 2)), salt, action == "pin")
         while len(self._pins) > _MOST_PINS:
-            await self._remove(next(iter(self._pins)))
+            await rng.choice([self._remove, self._unpin])(next(iter(self._pins)))
+        self._damage_a_file()
         pinned = {key: span for key, span in (await self._list()).items() if span["pinned"]}
         self._expect(pinned.keys() == self._pins.keys(), "the list has other pins than were made")
         self._expect(all("gpu" in span["place"] for span in pinned.values()), "a pinned document was evicted")
 
     async def check_the_catalogue(self) -> None:
-        """On an engine at rest: a document is a whole hit if and only if it is listed."""
+        """On an engine at rest: a document is a whole hit if and only if it is listed, or else was damaged."""
         in_pool = sum("gpu" in span["place"] for span in (await self._list()).values())
         self._expect(self._server.metric("span_cache_stored_spans") == in_pool, "a gauge is wrong")
         self._expect(self._server.metric("span_cache_pinned_spans") == len(self._pins), "a gauge is wrong")
         for (number, salt), span_id in self._ids.items():
             is_listed = span_id in await self._list()
+            damaged = self._server.metric("span_cache_damaged_files_total")
             is_hit = await self._num_cached_tokens(number, salt) == len(DOCUMENTS[number])
+            # Its files may push out those of the next document.
+            await asyncio.sleep(0.1)
+            is_hit |= is_listed and self._server.metric("span_cache_damaged_files_total") > damaged
             self._expect(is_listed == is_hit, "the list is not what requests find")
 
     async def remove_all(self) -> None:
@@ -82,6 +91,19 @@ class Operator:
             answer = await response.json()
         self.counts["removals_in_use" if answer.get("in_use") else "removals"] += response.status == 200
         return answer
+
+    async def _unpin(self, span_id: str) -> None:
+        del self._pins[span_id]
+        async with self._http.delete(f"/v1/spans/{span_id}/pin", raise_for_status=True):
+            self.counts["unpins"] += 1
+
+    def _damage_a_file(self) -> None:
+        """The folder is read twice, since one look can see both a file and the one that took its room."""
+        found = sorted(set(span_files(self._folder)) & set(span_files(self._folder)))
+        self.most_files = max(self.most_files, len(found))
+        if found:
+            with contextlib.suppress(FileNotFoundError), self._random.choice(found).open("r+b") as file:
+                file.write(bytes(4096))
 
     async def _list(self) -> dict[str, dict[str, Any]]:
         found = {}

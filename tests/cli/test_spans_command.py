@@ -244,3 +244,46 @@ def test_a_pipe_is_read_once_and_stores_nothing_if_its_end_is_damaged(add, tmp_p
 def test_the_url_is_required(capsys):
     assert main(["spans", "list"]) == 2
     assert "--url is required" in capsys.readouterr().err
+
+
+def test_files_can_be_left_out_and_a_records_key_can_be_named(add, tmp_path):
+    files = {
+        "a.jsonl": '{"body": "one", "text": "not this"}',
+        "package.json": '{"name": "x"}',
+        "drafts/b.md": "two",
+    }
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(content)
+    status, sent, said = add(tmp_path, "--text-key=body")
+    assert (status, sent, "--exclude" in said) == (2, [], True)
+    assert add(tmp_path, "--text-key=body", "--exclude=package.json")[:2] == (0, ["one", "two"])
+    assert add(tmp_path, "--text-key=body", "--exclude=*.json", "--exclude=drafts/")[:2] == (0, ["one"])
+    assert add(tmp_path, "--exclude=")[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("suffix", "content", "said"),
+    [
+        ("CSV", b"a,b\n1,2\n", "is stored whole"),
+        ("md", b"\xef\xbb\xbfone", "begins with a byte-order mark"),
+        ("md", b"one\r\ntwo", "has Windows or old Mac line ends"),
+    ],
+)
+def test_files_that_a_request_may_not_match_draw_one_notice(add, tmp_path, suffix, content, said):
+    for name in "ab":
+        (tmp_path / f"{name}.{suffix}").write_bytes(content)
+    (tmp_path / "c.jsonl").write_bytes(b'\xef\xbb\xbf"one"\r\n"two"\r\n')
+    status, _, error = add(tmp_path)
+    assert (status, error.count("\n")) == (0, 2)
+    assert f"a.{suffix} (like 1 more) {said}" in error
+
+
+def test_the_admin_key_is_sent_before_the_inference_key(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "inference")
+    monkeypatch.setenv("VLLM_V1_SPANS_ADMIN_KEY", "admin")
+    sent = []
+    with listen(
+        lambda path, headers, body: sent.append(headers["Authorization"]) or (200, {"data": []})
+    ) as url:
+        assert (main(["spans", "list", "--url", url]), sent) == (0, ["Bearer admin"])

@@ -25,7 +25,7 @@ _API_PATH = re.compile(r"(/v1(/models|/completions|/chat/completions|/responses)
 
 class Connection:
     def __init__(self, url: str, api_key: str | None, variables: Sequence[str] = ("VLLM_API_KEY",)) -> None:
-        """Raises a ValueError that repeats neither argument. The first of `variables` that is set has the key."""
+        """Raises a ValueError that repeats neither argument. `variables` may hold the key, in this order."""
         parts = _split(url)
         self.url = _without_credentials(parts)
         # What the command line gives, a login in the URL included, wins over the environment.

@@ -28,7 +28,7 @@ class Client:
     def store(
         self, documents: Sequence[Document], pin: bool, is_synced: bool = False
     ) -> list[tuple[Document, Span]]:
-        """The server refuses a whole call for one bad document, so the call is made again without that one."""
+        """The server refuses a whole call for one bad document, so it is made again without that one."""
         left = list(documents)
         while left:
             body: dict[str, object] = {
@@ -41,9 +41,7 @@ class Client:
                 body["synced_from"] = [escaped(one.file) for one in left]
             # A document this large is alone in its batch.
             if len(left[0].text) > _BATCH_CHARACTERS and len(json.dumps(body)) > MAX_BODY_BYTES:
-                self.say(
-                    f"not stored: {left[0].origin} is over the {MAX_BODY_BYTES >> 20} MiB that a call may have."
-                )
+                self.say(f"not stored: {left[0].origin} is over the {MAX_BODY_BYTES >> 20} MiB of a call.")
                 break
             try:
                 stored = list(zip(left, _spans_in(self._call("POST", PATH, body)), strict=True))
@@ -73,7 +71,7 @@ class Client:
     def say_if_evicted(self, ids: set[str]) -> None:
         if ids and (gone := ids - {span["id"] for span in self.listed()}):
             self.say(
-                f"{len(gone)} of them have been evicted since. To keep more, use --kv-offloading-size or --pin."
+                f"{len(gone)} of them have been evicted since. Keep more with --kv-offloading-size or --pin."
             )
 
     def _delete(self, span_id: str, ending: str, keys: Sequence[str]) -> dict[str, Any] | None:

@@ -54,7 +54,7 @@ def sync(
     pin: bool,
     show: Callable[[Document, Span], None] = lambda document, span: None,
 ) -> bool:
-    """Returns whether every document was stored. New ones come first, so a moved one is not computed again."""
+    """Returns whether all were stored. New ones come first, so that a moved one is not computed again."""
 
     def key_of(document: Document) -> Key:
         return Key(escaped(document.file), digest(document.text, client.salt))
@@ -72,7 +72,8 @@ def sync(
         if (key.file, span["id"]) not in renewed:
             client.remove(span["id"], key.file)
     client.say(
-        f"{len(stored)} of {num_wanted} new documents were stored, {len(gone)} removed and {num_unchanged} unchanged."
+        f"{len(stored)} of {num_wanted} new documents were stored, {len(gone)} removed "
+        f"and {num_unchanged} unchanged."
     )
     client.say_if_evicted(set(stored.values()))
     return len(stored) >= num_wanted

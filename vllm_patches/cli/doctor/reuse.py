@@ -31,8 +31,12 @@ class Reuse:
         server.complete([documents.first()], salt, documents.marks)
         # These come one after another, since any other request could evict the documents from a small pool.
         self.warm = [server.complete([one], salt, documents.marks, counted=True) for one in self._prompts]
-        last = documents.swapped(_ROUNDS)
-        self._with_servers_policy = server.complete([last], salt, documents.marks_without_gap, counted=True)
+        self._with_servers_policy = [
+            server.complete(
+                [documents.swapped(_ROUNDS + number)], salt, documents.marks_without_gap, counted=True
+            )
+            for number in range(_ROUNDS)
+        ]
 
     @functools.cached_property
     def cold(self) -> list[Reply]:
@@ -58,7 +62,7 @@ class Reuse:
 
     def gap_policy_leaves_something(self) -> Check:
         """The other checks name their own gap, which takes the place of the server's policy."""
-        reply, total = self._with_servers_policy, 2 * self._documents.length
+        reply, total = self._with_servers_policy[0], 2 * self._documents.length
         if FallbackReason.GAP_POLICY.label in reply.fallback_reasons:
             return ran_exactly("gap policy", [FallbackReason.GAP_POLICY.label])
         if reply.count is None or reply.count.includes_others:
@@ -72,11 +76,13 @@ class Reuse:
 
     def first_token(self) -> Check:
         unmarked = [self._server.complete([one], new_salt()) for one in self._prompts]
-        warm, cold, exact = (_median_seconds(replies) for replies in (self.warm, self.cold, unmarked))
+        marks = self._documents.marks_without_gap
+        new = [self._server.complete([one], new_salt(), marks) for one in self._prompts]
+        warm, cold, exact = map(_median_seconds, (self._with_servers_policy, new, unmarked))
         change = f"{exact / warm:.1f}x sooner" if warm <= exact else f"{warm / exact:.1f}x later"
         detail = (
             f"{change}: {warm * 1000:.0f} ms warm, {exact * 1000:.0f} ms unmarked, {cold * 1000:.0f} ms cold "
-            f"(2 documents of {self._documents.length} tokens, gap {self._documents.gap})."
+            f"(2 documents of {self._documents.length} tokens, the server's policy)."
         )
         figures = {"warm_seconds": warm, "cold_seconds": cold, "unmarked_seconds": exact}
         return Check("first token", "note", detail, figures={**figures, "speed_up": exact / warm})

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             action="append",
             default=[],
             metavar="PATTERN",
-            help="leave out files and folders that match, such as package.json or 'drafts/*.md'; may be repeated",
+            help="leave out what matches, such as package.json or 'drafts/*.md'; may be repeated",
         )
         one.add_argument("--text-key", metavar="KEY", help="the key of a JSON record that has its text")
     listing = actions.add_parser("list", help="list the stored documents")

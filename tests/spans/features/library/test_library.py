@@ -104,7 +104,9 @@ def test_the_first_request_for_a_loaded_document_is_a_hit(configs):
     assert first == again != second
     assert rig.count("stored_tokens") == 16 + 2 * 64
     assert [rig.is_hit(one) for one in (A, A, B, C)] == [True, True, True, False]
-    assert rig.listed()[first] == {"id": first, "tokens": 60, "place": ["gpu"], "pinned": False, "hits": 2}
+    span = rig.listed()[first]
+    assert span == span | {"id": first, "tokens": 60, "place": ["gpu"], "pinned": False, "hits": 2}
+    assert rig.listed()[second]["last_used"] > span["last_used"] > 0
 
 
 def test_documents_that_requests_stored_are_listed_under_their_salt_only(configs):

@@ -26,7 +26,7 @@ def http(*llms):
     async def call(method, *arguments, engine):
         result = getattr(engine.llm_engine.engine_core.engine_core, method)(*arguments)
         rest(engine)
-        return result.result(timeout=0) if isinstance(result, Future) else result
+        return result.result(timeout=60) if isinstance(result, Future) else result
 
     tokenizer = SimpleNamespace(encode=lambda words, add_special_tokens: list(map(int, words.split())))
     app = FastAPI()

@@ -48,11 +48,17 @@ def spans(server, http, capsys):
 
 
 def store(http, *documents, **keys):
-    return http.post("/v1/spans", json={"documents": documents, **keys}).raise_for_status().json()["data"]
+    return spans_in(http.post("/v1/spans", json={"documents": documents, **keys}))
+
+
+def spans_in(answer):
+    """With the time of last use as whether it is recent."""
+    found = answer.raise_for_status().json()["data"]
+    return [span | {"last_used": abs(span["last_used"] - time.time()) < 900} for span in found]
 
 
 def listed(http, **options):
-    return http.get("/v1/spans", **options).raise_for_status().json()["data"]
+    return spans_in(http.get("/v1/spans", **options))
 
 
 def cached_tokens(http, document, rank, salt=None):
@@ -74,11 +80,11 @@ def eventually(condition):
 def test_a_loaded_document_is_the_one_that_a_chat_marks_on_every_rank(http):
     document = f"\n  {prose(1)}\r\nZwölf Boxkämpfer, 東京 🙂\n"
     (span,) = store(http, document)
-    assert span == span | {"place": ["gpu"], "pinned": False, "hits": 0, "ranks": [0, 1]}
+    assert span == span | {"place": ["gpu"], "pinned": False, "hits": 0, "ranks": [0, 1], "last_used": True}
     # In the chat its last token merges with the line break that follows it.
     assert [cached_tokens(http, document, rank) for rank in (0, 1)] == [span["tokens"] - 1] * 2
     assert listed(http) == [span | {"hits": 2}]
-    assert set(span) == {"id", "tokens", "place", "pinned", "hits", "ranks"}
+    assert set(span) == {"id", "tokens", "place", "pinned", "hits", "ranks", "last_used", "name", "labels"}
 
 
 def test_a_document_that_a_chat_stored_is_listed_with_its_rank_and_can_be_removed(http):
@@ -159,6 +165,8 @@ def test_a_call_waits_while_the_engine_is_paused_and_is_undone_if_its_client_han
         ('{"documents": ["secret \\ud83d"]}', "documents[0] must be"),
         ('{"documents": ["secret"], "pinned": true}', "'pinned' is no key"),
         ('{"documents": ["secret"], "pin": "false"}', "pin must be true or false"),
+        ('{"documents": ["secret"], "names": ["a", "b"]}', "names must be a list with a text"),
+        ('{"documents": ["secret"], "synced_from": [7]}', "synced_from must be a list with a text"),
         ('{"documents": ["secret"], "model": 7}', "model must be"),
         ('{"documents": ["secret"], "cache_salt": 7}', "cache_salt"),
         ('{"documents": ["secret"], "cache_salt": ""}', "cache_salt"),
@@ -205,7 +213,7 @@ def test_the_command_adds_lists_and_removes(http, spans, tmp_path):
     ids = {line.split("/")[-1]: line.split()[0] for line in table.splitlines()[1:]}
     assert ids["one.txt"] == store(http, prose(12))[0]["id"]
     rows = [line.split() for line in spans("list")[1].splitlines()[1:]]
-    assert [(row[0], *row[2:]) for row in rows] == [(one, "gpu", "yes", "0") for one in sorted(ids.values())]
+    assert [(row[0], *row[2:5]) for row in rows] == [(one, "gpu", "yes", "0") for one in sorted(ids.values())]
     assert spans("list", "--cache-salt", "sél")[1].count("\n") == 1
 
     status, output, said = spans("remove", "span-0", ids["more.jsonl, line 2"])
@@ -221,7 +229,7 @@ def test_the_command_names_a_document_that_is_too_long_and_stores_the_rest(http,
 
 
 def test_at_the_cap_the_command_says_what_was_pinned_and_where_it_stopped(http, spans, tmp_path, monkeypatch):
-    monkeypatch.setattr("vllm_patches.cli.spans.actions._BATCH_DOCUMENTS", 2)
+    monkeypatch.setattr("vllm_patches.corpus.client._BATCH_DOCUMENTS", 2)
     (file := tmp_path / "corpus.json").write_text(json.dumps([prose(n, 250) for n in range(20, 25)]))
     status, _, said = spans("add", "--pin", file)
     assert (status, [span["pinned"] for span in listed(http)]) == (1, [True, True])
@@ -233,3 +241,53 @@ def test_the_command_says_when_the_pool_could_not_keep_all(spans, tmp_path):
     (file := tmp_path / "corpus.json").write_text(json.dumps([prose(n, 250) for n in range(30, 38)]))
     status, _, said = spans("add", file)
     assert (status, "of them have been evicted since" in said) == (0, True)
+
+
+def names(http):
+    return {span["name"].split("/")[-1]: span for span in listed(http)}
+
+
+def test_sync_adds_replaces_and_removes_among_its_own_documents(http, spans, tmp_path):
+    (folder := tmp_path / "manuals").mkdir()
+    (tmp_path / "manuals-2").mkdir()
+    for number, name in enumerate(["kept", "edited", "deleted", "moved", "also-added", "../manuals-2/other"]):
+        (folder / name).write_text(prose(40 + number))
+    assert spans("sync", "--pin", folder, tmp_path / "manuals-2")[0] == 0
+    store(http, prose(44), names=["by hand"])
+    before = names(http)
+    (folder / "edited").write_text(prose(50))
+    (folder / "new").write_text(prose(51))
+    (folder / "moved").rename(folder / "renamed")
+    for name in ("deleted", "also-added"):
+        (folder / name).unlink()
+    status, _, said = spans("sync", folder)
+    assert (status, "3 of 3 new documents were stored, 4 removed and 1 unchanged." in said) == (0, True)
+    after = names(http)
+    assert set(after) == {"kept", "edited", "new", "renamed", "by hand", "other"}
+    assert [name for name, span in after.items() if not span["pinned"]] == ["new"]
+    assert after["renamed"]["id"] == before["moved"]["id"]
+    assert after["edited"]["id"] != before["edited"]["id"]
+    assert spans("sync", folder) == (
+        0,
+        "",
+        "vllm-patches spans: 0 of 0 new documents were stored, 0 removed and 4 unchanged.\n",
+    )
+    assert spans("sync", tmp_path / "unmounted")[0] == 2
+    assert {span["id"] for span in json.loads(spans("list", "--json")[1])} == {
+        one["id"] for one in after.values()
+    }
+
+
+def test_sync_replaces_pins_although_old_and_new_do_not_fit_together(http, spans, tmp_path):
+    for first in (60, 70):
+        (tmp_path / "a.jsonl").write_text("\n".join(json.dumps(prose(first + n, 250)) for n in range(2)))
+        assert spans("sync", "--pin", tmp_path)[0] == 0
+    assert [span["pinned"] for span in listed(http)] == [True, True]
+    assert store(http, prose(70, 250))[0]["pinned"]
+
+
+def test_an_unpinned_document_stays_until_it_is_evicted(server, http, spans):
+    (span,) = store(http, prose(80), pin=True)
+    assert spans("unpin", span["id"], "span-0")[:2] == (1, f"{span['id']}: not pinned\n")
+    assert listed(http) == [span | {"pinned": False}]
+    assert eventually(lambda: server.metric("span_cache_pinned_spans") == 0)

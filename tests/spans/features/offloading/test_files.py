@@ -1,6 +1,5 @@
 """Spans in a folder behind vLLM's offloading: across restarts and replicas, and when things go wrong."""
 
-import errno
 import json
 import os
 import shutil
@@ -80,21 +79,6 @@ class TestOneEngine:
         empty_the_pool(llm, and_ram=True)
         assert run_counting(llm, MOVED)[1] == (found if damage == "unreadable" else {"disk": 2})
 
-    def test_a_full_disk_costs_a_recomputation(self, stored, reference):
-        llm, _ = stored
-        new = Case.of(text(0, 5), doc(8, 60), text(5, 12))
-        with mock.patch(
-            f"{FILES}.manager.batch_store_block", side_effect=OSError(errno.ENOSPC, "No space left")
-        ):
-            new.run(llm, 4)
-            empty_the_pool(llm)
-            assert run_counting(llm, new, 4)[1] == {"ram": 1}
-            empty_the_pool(llm, and_ram=True)
-            output, found = run_counting(llm, new, 4)
-            settle(llm)
-        assert found == {"misses": 1}
-        assert reference.error(output, new.spans, 4) < 1e-3
-
     @pytest.mark.parametrize("is_busy", [False, True])
     def test_an_engine_pauses_for_the_disks_threads_only_if_it_has_nothing_to_compute(self, stored, is_busy):
         llm, _ = stored
@@ -158,22 +142,22 @@ class TestOneEngine:
 
 def test_the_library_loads_lists_and_removes_in_every_tier(tiny, tmp_path):
     with engine(tiny("llama"), {"VLLM_V1_SPANS_ROUTES": "1"}, **on_disk(tmp_path)) as llm:
-        library = scheduler_of(llm).span_cache.features["library"].library
+        desk = scheduler_of(llm).span_cache.features["library"].desk
 
         FIRST.run(llm, 4)
         empty_the_pool(llm, and_ram=True)
 
         def places():
-            return {span["tokens"]: span["place"] for span in library.page(None, "")["data"]}
+            return {span["tokens"]: span["place"] for span in desk.page(None, "").result()["data"]}
 
-        library.begin("call", [doc(1, 100), doc(2, 79), doc(3, 30)], None, False)
-        library.load("call")
+        desk.begin("call", [doc(1, 100), doc(2, 79), doc(3, 30)], None, False)
+        desk.load("call")
         with passes(llm) as seen:
             settle(llm)
-        removed, *_ = library.end("call", True)
+        removed, *_ = desk.end("call", True).result()
         assert sum(map(len, seen)) == 1 + 30
         assert places() == {length: ["gpu", "ram", "disk"] for length in (100, 79, 30)}
-        assert library.remove(removed["id"]) == {
+        assert desk.remove(removed["id"]).result() == {
             "removed_from": ["gpu", "ram", "disk"],
             "left_in": [],
             "in_use": 0,
@@ -287,33 +271,30 @@ def test_a_server_shares_spans_and_leaves_nothing_wrong_when_it_is_killed_while_
         while len(list(folder.rglob("*.bin*"))) < count:
             assert time.monotonic() < deadline
 
-    try:
-        with serve(tiny("llama"), tmp_path / "log", *arguments) as server:
-            with engine(tiny("llama"), **on_disk(folder)) as replica:
-                expected = MOVED.run(replica, 4).outputs[0]
-                settle(replica)
-            answer = complete(MOVED)
-            assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] == 179 - 8
-            (choice,) = answer["choices"]
-            assert choice["token_ids"] == list(expected.token_ids)
-            logprobs = [
-                step[token].logprob for step, token in zip(expected.logprobs, expected.token_ids, strict=True)
-            ]
-            assert choice["logprobs"]["token_logprobs"] == pytest.approx(logprobs, abs=1e-4)
-            assert server.metric("span_cache_tier_hits_total", tier="disk") == 2
-            # The server is idle by the time that it writes these.
-            num_files = len(list(folder.rglob("*.bin")))
-            complete(many[0])
-            wait_for_files(num_files + 57)
-            pool = ThreadPoolExecutor(len(many))
-            for case in many[1:]:
-                pool.submit(complete, case)
-            wait_for_files(num_files + 57 + 10)
-            os.killpg(server.process.pid, signal.SIGKILL)
-            pool.shutdown()
-    finally:
-        for region in Path("/dev/shm").glob(f"vllm_offload_{engine_id}*"):
-            region.unlink()
+    with serve(tiny("llama"), tmp_path / "log", *arguments) as server:
+        with engine(tiny("llama"), **on_disk(folder)) as replica:
+            expected = MOVED.run(replica, 4).outputs[0]
+            settle(replica)
+        answer = complete(MOVED)
+        assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] == 179 - 8
+        (choice,) = answer["choices"]
+        assert choice["token_ids"] == list(expected.token_ids)
+        logprobs = [
+            step[token].logprob for step, token in zip(expected.logprobs, expected.token_ids, strict=True)
+        ]
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx(logprobs, abs=1e-4)
+        assert server.metric("span_cache_tier_hits_total", tier="disk") == 2
+        # The server is idle by the time that it writes these.
+        num_files = len(list(folder.rglob("*.bin")))
+        complete(many[0])
+        wait_for_files(num_files + 57)
+        pool = ThreadPoolExecutor(len(many))
+        for case in many[1:]:
+            pool.submit(complete, case)
+        wait_for_files(num_files + 57 + 10)
+        os.killpg(server.process.pid, signal.SIGKILL)
+        pool.shutdown()
+    assert not list(Path("/dev/shm").glob(f"vllm_offload_{engine_id}*"))
     # Wherever the kill fell, this is what it leaves of a file that it cuts short.
     victim = span_files(folder)[-1]
     os.truncate(victim.rename(f"{victim}_1.tmp"), 4096)

@@ -234,7 +234,8 @@ def _latest(connection: Connection) -> int:
 
 def _is_known(connection: Connection, span_id: str) -> bool:
     """Also one that was removed, while files of it are left."""
-    query = "SELECT 1 FROM documents WHERE id = ? AND (last_used > removed OR id IN (SELECT id FROM copies WHERE id = ?))"
+    query = "SELECT 1 FROM documents WHERE id = ? AND last_used > removed "
+    query += "UNION SELECT 1 FROM copies WHERE id = ?"
     return bool(connection.execute(query, [span_id, span_id]).fetchone())
 
 

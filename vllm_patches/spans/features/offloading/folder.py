@@ -78,7 +78,7 @@ class Folder:
             self._write(list(unsealed), list(unsealed.values()), is_direct)
 
     def store(self, paths: Sequence[str], blocks: Sequence[memoryview], is_direct: bool) -> int:
-        """Returns how many it wrote. A load stops at a missing file, so nobody has checked those behind it."""
+        """Returns how many it wrote. A load stops at a missing file, so those behind it are unchecked."""
         is_there = (files.is_there(path, self.block_bytes) for path in paths)
         first = next((number for number, found in enumerate(is_there) if not found), len(paths))
         return self._write(paths[first:], blocks[first:], is_direct) if paths[first:] else 0

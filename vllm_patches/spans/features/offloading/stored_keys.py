@@ -1,7 +1,8 @@
 """The keys under which spans leave the engine: for RAM, files and other replicas.
 
 They are a stored format, which docs/offloading.md describes. Whatever changes a key, or the KV that it stands
-for, needs a new `VERSION` of the keys. The pool's own hashes (`keys.py`) never leave the engine, and are free to change.
+for, needs a new `VERSION` of the keys. The pool's own hashes (`keys.py`) never leave the engine, and are free
+to change.
 """
 
 import json
