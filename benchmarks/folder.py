@@ -51,9 +51,7 @@ def verifying_is_cheap(llm: Any, rounds: int) -> bool:
         if found != {"disk": 4}:
             raise RuntimeError(f"the spans came from {found}")
     verified, unverified = map(statistics.median, seconds.values())
-    print(
-        f"2,000 tokens from disk: {unverified:.3f} s unverified, {verified:.3f} s verified ({verified / unverified:.2f}x)"
-    )
+    print(f"2,000 tokens from disk: {unverified:.3f} s unverified, {verified:.3f} s verified")
     return verified <= MOST_VERIFYING * unverified
 
 
@@ -83,7 +81,7 @@ def lists_in_linear_time(llm: Any) -> bool:
             after, num_listed = answer.result()["last"], num_listed + len(answer.result()["data"])
         took = time.perf_counter() - started
         print(
-            f"listing {num_listed} documents: {took:.1f} s; a page delays a step by {1e3 * max(in_engine):.1f} ms at most"
+            f"listing {num_listed} documents: {took:.1f} s, {1e3 * max(in_engine):.1f} ms of a step at most"
         )
         per_document.append(took / count)
     return num_listed == stored and per_document[1] < 2 * per_document[0] and max(in_engine) < 0.02

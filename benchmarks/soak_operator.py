@@ -52,7 +52,7 @@ class Operator:
         self._expect(all("gpu" in span["place"] for span in pinned.values()), "a pinned document was evicted")
 
     async def check_the_catalogue(self) -> None:
-        """On an engine at rest: a document is a whole hit if and only if it is listed, or else was damaged."""
+        """On an engine at rest: a document is a whole hit just if it is listed and undamaged."""
         in_pool = sum("gpu" in span["place"] for span in (await self._list()).values())
         self._expect(self._server.metric("span_cache_stored_spans") == in_pool, "a gauge is wrong")
         self._expect(self._server.metric("span_cache_pinned_spans") == len(self._pins), "a gauge is wrong")
