@@ -106,7 +106,9 @@ class Desk:
     def remove(self, span_id: str) -> Future[object]:
         entry = self._library.updater.catalogue.entries.get(span_id)
         own = self._library.remove(span_id)
-        remove = functools.partial(self._clerk.remove, span_id, time.time(), entry and entry.document, own)
+        remove = functools.partial(
+            self._clerk.remove, span_id, time.time(), entry.document if entry else None, own
+        )
         return self._later(remove, [span_id])
 
     def _remove_files(self, entry: Entry) -> None:
@@ -126,9 +128,12 @@ class Desk:
                 return Refusal(HTTPStatus.INSUFFICIENT_STORAGE, message).as_answer()
             finally:
                 if changed:
-                    self._inbox.append(functools.partial(self._unwritten.__isub__, Counter(changed)))
+                    self._inbox.append(functools.partial(self._written, changed))
 
         return self._thread.submit(answer)
+
+    def _written(self, ids: Sequence[str]) -> None:
+        self._unwritten -= Counter(ids)
 
     def _tick(self) -> None:
         try:

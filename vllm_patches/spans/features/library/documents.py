@@ -73,10 +73,10 @@ def read_body(raw: bytes) -> Body:
     keys = Body.model_fields
     if (unknown := next((key for key in body if key not in keys), None)) is not None:
         raise ValueError(f"{unknown[:40]!a} is no key of this route; it has {', '.join(keys)}.")
-    for key in ("names", "synced_from"):
-        given, texts = body.get(key), body.get("documents")
+    for name in ("names", "synced_from"):
+        given, texts = body.get(name), body.get("documents")
         if isinstance(given, list) and isinstance(texts, list) and len(given) != len(texts):
-            raise ValueError(f"{key} must be {_NAMES}.")
+            raise ValueError(f"{name} must be {_NAMES}.")
     try:
         return Body.model_validate(body)
     except ValidationError as error:

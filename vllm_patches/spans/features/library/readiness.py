@@ -69,7 +69,7 @@ async def _preload(app: FastAPI, corpus: files.Corpus) -> None:
             raise Problem(answer.json()["error"]["message"], "", answer.status_code)
         return answer.json()
 
-    transport = httpx.ASGITransport(as_admin)  # type: ignore[arg-type]
+    transport = httpx.ASGITransport(as_admin)
     async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
         try:
             await asyncio.to_thread(sync.sync, Client(call, None, _say), corpus, PRELOAD_PIN.read())

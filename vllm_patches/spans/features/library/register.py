@@ -177,7 +177,7 @@ class Register:
                 max_taught_tokens,
             )
             query = "SELECT id, length FROM documents WHERE taught AND NOT pinned ORDER BY last_used DESC"
-            taught = []
+            taught: list[State] = []
             for span_id, length in connection.execute(query).fetchall():
                 if (room := room - length) < 0:
                     break

@@ -102,8 +102,8 @@ class Library:
 
     def settled(self) -> Future[object]:
         """It is done once the pins are back."""
-        self._waiting_for_pins.append(answer := Future())
-        return answer
+        self._waiting_for_pins.append(Future())
+        return self._waiting_for_pins[-1]
 
     def _note(self, texts: Sequence[Sequence[int]], salt: str | None, pin: bool) -> list[Entry]:
         request = self._request_with_salt(salt)

@@ -37,7 +37,7 @@ class OffloadingListener(Listener):
 
     def start(self) -> None:
         cache, scheduler, pool = self.cache, self.scheduler, self.cache.admission.pool
-        connector = next(offloading_connectors(scheduler.connector), None)
+        connector: Any = next(offloading_connectors(scheduler.connector), None)
         # What vLLM's threads have to count.
         self._news: deque[str] = deque()
         if connector:
