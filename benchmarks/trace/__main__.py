@@ -7,47 +7,39 @@ recorded. That is done once, into the file `--scores`.
 """
 
 import argparse
-import functools
 import json
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.trace import latency, scores, workloads
 from benchmarks.trace.prompts import Part, Sent, Template, made_up, read_trace
-from benchmarks.trace.replay import MODES, Replay, replay
+from benchmarks.trace.replay import Replay
 from vllm_patches.bench.engine import Engine, prepare_environment
+from vllm_patches.traffic.simulation import MODES
 
 PARTS = ("retrieval", "conversations", "agents", "latency")
 GRANITE = "ibm-granite/granite-4.0-350m"
 ROOMY, TIGHT = 10_000_000, 200_000
 # The tiny model's KV takes this much for a token, and RAM holds five times what the tight pool does.
-BYTES_PER_TOKEN = 512
+BYTES_PER_TOKEN = 1024
 POOLS = {"roomy": (ROOMY, 0), "tight": (TIGHT, 0), "offloading": (TIGHT, 5 * TIGHT * BYTES_PER_TOKEN)}
 LEAST_GAIN = {"marked": 1.85, "discovered": 1.6}
 MOST_FOLLOW_UP, MOST_CONVERSATION, MOST_AGENT = 3, 1.25, 1.1
 
-Start = Callable[..., AbstractContextManager[Replay]]
-
-
-def computed(start: Start, mode: str, sent: list[Sent], *pool: int) -> list[int]:
-    with start(mode, *pool) as engine:
-        return engine.send(sent)
-
 
 def retrieval(
-    start: Start, template: Template, trace: list[list[Part]], pools: list[str], seed: int
+    replay: Replay, template: Template, trace: list[list[Part]], pools: list[str], seed: int
 ) -> Iterator[str]:
     sent = [
         Sent(template.of_trace(parts, lambda one: made_up((seed, one.id), one.length))) for parts in trace
     ]
     print(f"{len(sent)} requests of the trace: times fewer tokens than stock")
     for pool in pools:
-        stock = sum(computed(start, "stock", sent, *POOLS[pool]))
-        gains = {mode: stock / sum(computed(start, mode, sent, *POOLS[pool])) for mode in MODES[1:]}
+        stock = sum(replay.computed("stock", sent, *POOLS[pool]))
+        gains = {mode: stock / sum(replay.computed(mode, sent, *POOLS[pool])) for mode in MODES[1:]}
         print(
             f"  {pool:11}",
             *(f"{mode} {gain:.2f}" for mode, gain in gains.items()),
@@ -59,14 +51,14 @@ def retrieval(
         )
 
 
-def conversations(start: Start, template: Template, seed: int) -> Iterator[str]:
+def conversations(replay: Replay, template: Template, seed: int) -> Iterator[str]:
     sent, users = workloads.conversations(template, seed), workloads.USERS
     size = users * workloads.DOCUMENTS * workloads.LENGTH
     print(
         "Conversations from an empty cache, in a pool of so many times their documents: times stock's tokens"
     )
     for factor in (1.0, 1.05, 1.1, 1.15, 1.2, 1.3, 1.5, 2.0, 4.0):
-        stock, ours = (computed(start, mode, sent, int(factor * size)) for mode in MODES[:2])
+        stock, ours = (replay.computed(mode, sent, int(factor * size)) for mode in MODES[:2])
         print(f"  {factor:4}: {sum(ours) / sum(stock):.2f} (stock {sum(stock)})", flush=True)
         yield from [f"conversations in {factor}"] * (sum(ours) > MOST_CONVERSATION * sum(stock))
     for turn in range(1, workloads.TURNS):
@@ -75,13 +67,13 @@ def conversations(start: Start, template: Template, seed: int) -> Iterator[str]:
         yield from [f"follow-up {turn}"] * (own > MOST_FOLLOW_UP * theirs)
 
 
-def agents(start: Start, template: Template, seed: int) -> Iterator[str]:
+def agents(replay: Replay, template: Template, seed: int) -> Iterator[str]:
     print("Agents, and chats that retrieve in each turn: times stock's tokens")
     kinds = {name: workloads.agents(template, name, seed) for name in workloads.AGENTS}
     for name, is_in_system in (("retrieves into system", True), ("retrieves into its turn", False)):
         kinds[name] = workloads.chats_with_retrieval(template, is_in_system, seed)
     for name, sent in kinds.items():
-        stock, *ours = (sum(computed(start, mode, sent, 5 * TIGHT)) for mode in MODES)
+        stock, *ours = (sum(replay.computed(mode, sent, 5 * TIGHT)) for mode in MODES)
         costs = dict(zip(MODES[1:], (one / stock for one in ours), strict=True))
         print(f"  {name:24}", *(f"{mode} {cost:.2f}" for mode, cost in costs.items()), flush=True)
         yield from (f"an agent that {name}, {mode}" for mode, cost in costs.items() if cost > MOST_AGENT)
@@ -130,14 +122,14 @@ def replay_parts(
     from tests import tiny_models
 
     with tempfile.TemporaryDirectory() as folder:
-        start = functools.partial(replay, tiny_models.build("llama", folder, arguments.model), typical)
+        replay = Replay(tiny_models.build("llama", folder, arguments.model), typical)
         template, seed = Template(AutoTokenizer.from_pretrained(folder)), arguments.seed
         if "conversations" in parts:
-            yield from conversations(start, template, seed)
+            yield from conversations(replay, template, seed)
         if "agents" in parts:
-            yield from agents(start, template, seed)
+            yield from agents(replay, template, seed)
         if "retrieval" in parts:
-            yield from retrieval(start, template, trace, arguments.pools, seed)
+            yield from retrieval(replay, template, trace, arguments.pools, seed)
 
 
 if __name__ == "__main__":

@@ -101,9 +101,9 @@ class Connection:
         with contextlib.suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
             said = json.loads(_read(response))["error"]["message"]
         if status == 429:
-            remedy = "Run doctor again when the server is less busy."
+            remedy = "Try again when the server is less busy."
         elif status >= 500:
-            remedy = "Read the server's log. If it is still starting, wait and run doctor again."
+            remedy = "Read the server's log. If it is still starting, wait and try again."
         else:
             remedy = f"{GIVE_VLLMS_ADDRESS} Its model must be one that generates text."
         return Problem(f"{path} answered HTTP {status}: {self.quote(said)}", remedy, status)

@@ -3,11 +3,14 @@
 import argparse
 from collections.abc import Sequence
 
-from vllm_patches.cli import bench, run, status, version
+from vllm_patches.cli import bench, estimate, run, status, version
 from vllm_patches.cli.doctor import command as doctor
+from vllm_patches.cli.replay import command as replay
 from vllm_patches.cli.spans import command as spans
 
 _COMMANDS = {
+    "estimate": (estimate.add_arguments, "work out from a request log whether the span cache would pay"),
+    "replay": (replay.add_arguments, "compare a log's answers and times on a server, with spans and without"),
     "status": (status.add_arguments, "import what the patches change, and report on each"),
     "doctor": (doctor.add_arguments, "check that spans work on a running server"),
     "spans": (spans.add_arguments, "load, list and remove a running server's stored documents"),

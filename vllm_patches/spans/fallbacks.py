@@ -42,6 +42,7 @@ class FallbackReason(Enum):
     )
 
     # These hold for one request.
+    ROLLOUT = "The conversation is outside the share that `VLLM_V1_SPANS_ROLLOUT` splices."
     NO_ROOM = (
         "The KV cache cannot hold the prompt and a stored copy of its longest span together. Give the KV "
         "cache more memory, or use shorter spans."

@@ -20,6 +20,7 @@ FOLDERS = (
     "features.offloading",
     "features.sharing",
     "features.discovery",
+    "features.rollout",
 )
 
 FEATURES: tuple[Feature, ...] = tuple(import_module(f"{__package__}.{one}").FEATURE for one in FOLDERS)

@@ -6,7 +6,7 @@ and the self-check with a `Report`. The front end and the engine talk through tr
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
@@ -124,6 +124,25 @@ class Report:
     max_context_tokens: int | None = None
 
 
+@dataclass
+class Outcome:
+    """What the span cache did to a request, up to its first token. `reason` is why it ran exactly."""
+
+    approximate: bool = False
+    reused: int = 0
+    recomputed: int = 0
+    stored: int = 0
+    reason: str | None = "no_spans"
+
+    def add(self, other: "Outcome") -> None:
+        """For a response that is made of several requests."""
+        self.approximate |= other.approximate
+        self.reused += other.reused
+        self.recomputed += other.recomputed
+        self.stored += other.stored
+        self.reason = None if self.approximate else other.reason
+
+
 # vLLM's messages take no new fields. But an engine copies a request's trace headers to its outputs, and every
 # front end ignores the headers that it does not know. So either side may run without the span cache.
 
@@ -131,6 +150,7 @@ class Report:
 UNREAD_SPANS = "vllm-patches-unread-spans"
 # The engine's counts since it last sent any, as JSON.
 _COUNTS = "vllm-patches-span-counts"
+_OUTCOME = "vllm-patches-span-outcome"
 # Among counts that came on an output of their own, because no request had one.
 NO_REQUEST_OUTPUTS = "no_request_outputs"
 
@@ -157,3 +177,14 @@ def put_counts(message: HasHeaders, counts: Mapping[str, int]) -> None:
 
 def take_counts(message: HasHeaders) -> dict[str, int]:
     return json.loads(take_header(message, _COUNTS) or "{}")
+
+
+def put_outcome(message: HasHeaders, outcome: Outcome) -> None:
+    put_header(message, _OUTCOME, json.dumps(asdict(outcome)))
+
+
+def take_outcome(message: HasHeaders) -> Outcome | None:
+    """An engine of a later release may say more."""
+    if found := json.loads(take_header(message, _OUTCOME) or "{}"):
+        return Outcome(**{name: found[name] for name in vars(Outcome())})
+    return None

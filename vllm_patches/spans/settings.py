@@ -9,7 +9,7 @@ PAD_TOKEN = Setting("VLLM_V1_SPANS_PAD_TOKEN", integer(-1), -1)
 AUTO_MIN_TOKENS = Setting("VLLM_V1_SPANS_AUTO_MIN_TOKENS", integer(0), 0)
 DEBUG = Setting("VLLM_V1_SPANS_DEBUG", boolean, False)
 
-# Nothing under a `cache_salt` that begins like this leaves the KV cache. It is for `doctor`'s requests.
+# Nothing under a `cache_salt` that begins like this leaves the KV cache. It is for `doctor` and `replay`.
 TRANSIENT_SALT = "vllm-patches-doctor-"
 
 ALL = (GAP_POLICY_ENABLE, GAP_LENGTH, BLOCK_SIZE, PAD_TOKEN, AUTO_MIN_TOKENS, DEBUG)

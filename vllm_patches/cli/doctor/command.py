@@ -9,6 +9,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", required=True, help="the server's address, such as http://localhost:8000")
     parser.add_argument("--api-key", metavar="KEY", help="the server's key (default: $VLLM_API_KEY)")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    parser.add_argument("--quick", action="store_true", help="check only that documents are reused")
     parser.set_defaults(handler=_doctor)
 
 
@@ -22,6 +23,6 @@ def _doctor(arguments: argparse.Namespace) -> int:
     except ValueError as error:
         print(f"vllm-patches doctor: {error}", file=sys.stderr)
         return 2
-    report = examine(connection)
+    report = examine(connection, arguments.quick)
     print(report.as_json() if arguments.json else report.as_table())
     return 0 if report.ok else 1

@@ -15,7 +15,7 @@ from vllm_patches.cli.doctor.server import Server
 from vllm_patches.problem import Problem
 
 
-def examine(connection: Connection) -> Report:
+def examine(connection: Connection, is_quick: bool = False) -> Report:
     report = Report(version.installed(), connection.url)
     rank = None
     try:
@@ -26,8 +26,9 @@ def examine(connection: Connection) -> Report:
         ranks = server.count_ranks()
         for number in range(ranks):
             rank = server.rank = number if ranks > 1 else None
-            for check in _checks(server, tokens):
+            for check in _checks(server, tokens, is_quick):
                 report.checks.append(dataclasses.replace(check, rank=rank))
+        report.settings = server.metrics.settings()
     except Problem as problem:
         report.checks.append(Check("server", "fail", problem.cause, problem.remedy, rank=rank))
     return report
@@ -41,7 +42,7 @@ def _tokens(server: Server) -> prompts.Tokens:
     return prompts.Tokens(tokens if tokens and len(tokens) > 1 else prompts.made_up_tokens())
 
 
-def _checks(server: Server, tokens: prompts.Tokens) -> Iterator[Check]:
+def _checks(server: Server, tokens: prompts.Tokens, is_quick: bool) -> Iterator[Check]:
     reuse = Reuse(server, prompts.MovedDocuments(tokens, server.max_model_len))
     chat = Chat(server)
     accuracy = functools.cache(lambda: Accuracy(server, prompts.Probes(tokens, server.max_model_len)))
@@ -54,6 +55,8 @@ def _checks(server: Server, tokens: prompts.Tokens) -> Iterator[Check]:
         return
     yield reuse.gap_policy_leaves_something()
     yield chat.marked_parts_are_reused()
+    if is_quick:
+        return
     warm, cold = ([reply.answers[0] for reply in replies] for replies in (reuse.warm, reuse.cold))
     yield accuracy().warm_equals_cold(warm, cold)
     yield accuracy().full_gap_equals_unmarked()

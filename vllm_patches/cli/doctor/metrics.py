@@ -14,6 +14,7 @@ from vllm_patches.problem import Problem
 _GENERATED = "vllm:generation_tokens_total"
 _REUSED = "vllm:span_cache_reused_tokens_total"
 _FALLBACKS = "vllm:span_cache_fallbacks_total"
+_SETTINGS = "vllm:span_cache_settings"
 _CACHE_CONFIG = "vllm:cache_config_info"
 # vLLM updates its counters just after it answers.
 _LAG_SECONDS = 2.0
@@ -36,6 +37,11 @@ class Metrics:
         self._usable = True
         dtypes = (sample.labels.get("cache_dtype") for sample in self._samples(_CACHE_CONFIG))
         self.kv_cache_dtype = next(map(connection.quote, filter(None, dtypes)), None)
+
+    def settings(self) -> list[str]:
+        """An engine names them with its first answer."""
+        given = (sample.labels.get("setting", "") for sample in self._samples(_SETTINGS))
+        return sorted(set(map(self._connection.quote, given)))
 
     def read(self) -> Counter[str] | None:
         """Counters summed over ranks. A fallback's key is its reason."""

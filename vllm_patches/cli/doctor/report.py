@@ -35,6 +35,7 @@ class Report:
     model: str | None = None
     max_model_len: int | None = None
     kv_cache_dtype: str | None = None
+    settings: list[str] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
 
     @property
@@ -50,6 +51,8 @@ class Report:
             lines[-1] += f", vLLM {self.vllm or 'of unknown version'}"
             cache = f", kv_cache_dtype {self.kv_cache_dtype}" if self.kv_cache_dtype else ""
             lines.append(f"Model:  {self.model}, max_model_len {self.max_model_len}{cache}")
+        if self.settings:
+            lines.append(table([("Given:", ", ".join(self.settings))], _WIDTH))
         for index, check in enumerate(self.checks):
             if index == 0 or check.rank != self.checks[index - 1].rank:
                 lines += [""] if check.rank is None else ["", f"Data-parallel rank {check.rank}"]

@@ -53,7 +53,7 @@ def new_salt() -> str:
 class Server:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._model, self.max_model_len = _base_model(connection)
+        self._model, self.max_model_len = base_model(connection)
         self.model_name = connection.quote(self._model)
         self.version: str | None = None
         with contextlib.suppress(Problem, LookupError, TypeError):
@@ -84,7 +84,7 @@ class Server:
             if problem.status in (400, 500):
                 return None
             raise
-        with _expecting_vllm(COMPLETIONS):
+        with expecting_vllm(COMPLETIONS):
             return [int(token) for token in reply["choices"][0].get("prompt_token_ids") or ()] or None
 
     def complete(
@@ -129,7 +129,7 @@ class Server:
             "chat_template_kwargs": {"enable_thinking": False},
         }
         reply = self._post(CHAT, body, salt, self.rank)
-        with _expecting_vllm(CHAT):
+        with expecting_vllm(CHAT):
             return str(reply["choices"][0]["message"]["content"] or "")
 
     def checks_markers(self) -> bool:
@@ -149,7 +149,7 @@ class Server:
         reply = self._post(path, body, salt, self.rank)
         seconds = time.perf_counter() - started
         change = self.metrics.since(before)
-        with _expecting_vllm(path):
+        with expecting_vllm(path):
             answers = _answers(reply) if path == COMPLETIONS else []
             count = _cached_tokens(reply, path)
         if count is None and change is not None:
@@ -161,7 +161,7 @@ class Server:
         return self._connection.call("POST", path, body, {} if rank is None else {_RANK_HEADER: str(rank)})
 
 
-def _base_model(connection: Connection) -> tuple[str, int]:
+def base_model(connection: Connection) -> tuple[str, int]:
     """The model's name and `max_model_len`. LoRA adapters are listed too, each with a parent."""
     try:
         listing = connection.get_json("/v1/models")
@@ -169,7 +169,7 @@ def _base_model(connection: Connection) -> tuple[str, int]:
         if problem.status in (404, 405, 501):
             raise Problem(f"This is not vLLM: {problem.cause}", GIVE_VLLMS_ADDRESS) from None
         raise
-    with _expecting_vllm("/v1/models"):
+    with expecting_vllm("/v1/models"):
         for card in listing["data"]:
             if str(card.get("owned_by")).startswith("vllm") and not card.get("parent"):
                 return card["id"], int(card["max_model_len"])
@@ -195,7 +195,7 @@ def _cached_tokens(reply: Any, path: str) -> Count | None:
 
 
 @contextlib.contextmanager
-def _expecting_vllm(path: str) -> Iterator[None]:
+def expecting_vllm(path: str) -> Iterator[None]:
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError):

@@ -30,6 +30,8 @@ class Probes:
         # Numbered across requests, since a client may abort one and use its id again.
         self._attempts = itertools.count(1)
         self._probing: dict[bytes, RequestState] = {}
+        # A replay that has no model puts its own rule here.
+        self.choose_gaps = lambda *arguments: repair.choose_gaps(*arguments)
 
     def furthest(self, plan: Plan) -> Plan:
         """The last pass that is known, for a request that has no blocks yet."""
@@ -90,7 +92,7 @@ class Probes:
             self._stats.record_failed_probe(state)
             return everything
         if stage.key not in self._remembered:
-            gaps = repair.choose_gaps(stage.probe, scores.tolist(), plan.earlier_stretches, plan.unrepaired)
+            gaps = self.choose_gaps(stage.probe, scores.tolist(), plan.earlier_stretches, plan.unrepaired)
             self._remembered[stage.key] = everything if gaps is None else gaps
         return self._remembered[stage.key]
 

@@ -10,6 +10,7 @@ from vllm_patches.spans.engine.events import Events
 from vllm_patches.spans.engine.request_state import RequestState
 from vllm_patches.spans.engine.source import Source, Tier
 from vllm_patches.spans.fallbacks import FallbackReason
+from vllm_patches.spans.messages import Outcome
 from vllm_patches.spans.planning.intervals import Interval, clip, count_tokens, difference, union
 from vllm_patches.spans.planning.segments import SplicedSegment, places, without
 from vllm_patches.spans.planning.stages import Stage
@@ -38,6 +39,8 @@ class SpanCacheStats:
         self.counts: Counter[str] = Counter()
         self.logged_reasons: set[FallbackReason] = set()
         self._requests: defaultdict[str, _RequestStats] = defaultdict(_RequestStats)
+        # Of the requests with spans that have yet to give their first token.
+        self.outcomes: dict[str, Outcome] = {}
         self._has_logged_failed_probe = False
         self._debug = settings.DEBUG.read()
 
@@ -45,6 +48,7 @@ class SpanCacheStats:
         self, request_id: str, reason: FallbackReason, cause: BaseException | None = None
     ) -> None:
         self.counts[f"fallbacks:{reason.label}"] += 1
+        self.record_reason(request_id, reason.label)
         if self._debug or reason not in self.logged_reasons:
             self.logged_reasons.add(reason)
             detail = f" ({type(cause).__name__}: {cause})" if cause else ""
@@ -58,6 +62,17 @@ class SpanCacheStats:
                 reason.description,
             )
 
+    def record_reason(self, request_id: str, label: str) -> None:
+        self.outcomes.setdefault(request_id, Outcome()).reason = label
+
+    def record_admission(self, request_id: str) -> None:
+        self.outcomes[request_id] = Outcome(approximate=True, reason=None)
+
+    def _count(self, state: RequestState, kind: str, num_tokens: int) -> None:
+        self.counts[f"{kind}_tokens"] += num_tokens
+        if outcome := self.outcomes.get(state.request.request_id):
+            vars(outcome)[kind] += num_tokens
+
     def record_start(self, state: RequestState, prefix_hit: int) -> None:
         """The request has been scheduled for the first time, or again after a preemption."""
         own = self._requests[state.request.request_id]
@@ -70,19 +85,24 @@ class SpanCacheStats:
         request, plan, own = state.request, state.plan, self._requests[state.request.request_id]
         if self._debug and plan.is_approximate:
             logger.info("span_cache: request %s: %s", request.request_id, plan.describe(own.prefix_hit))
+        if (outcome := self.outcomes.get(request.request_id)) and outcome.approximate and not plan.spliced:
+            outcome.approximate = False
+            outcome.reason = (
+                "failed_probe" if own.has_failed_probe else FallbackReason.ATTENTION_TOO_SPREAD.label
+            )
         if request.was_preempted:
             return
         if len(plan.repairs) == 1 and not plan.spliced and plan.is_marked and not own.has_failed_probe:
             self.record_fallback(request.request_id, FallbackReason.ATTENTION_TOO_SPREAD)
         in_gaps = count_tokens(difference(plan.spans, union(own.found, places(plan.spliced))))
         in_holes = count_tokens(plan.holes)
-        self.counts["recomputed_tokens"] += in_gaps + own.num_revised + in_holes
+        self._count(state, "recomputed", in_gaps + own.num_revised + in_holes)
         request.count_cached_tokens(count_tokens(own.found) - own.prefix_hit - own.num_revised, in_holes)
 
     def record_source_work(self, state: RequestState, source: Source, end: int) -> None:
         missed = self._requests[state.request.request_id].missed
         missed.setdefault(source.document.key, source.num_computed_tokens)
-        self.counts["stored_tokens"] += end - source.num_computed_tokens
+        self._count(state, "stored", end - source.num_computed_tokens)
 
     def record_copy(self, state: RequestState, copied: SplicedSegment, source: Source) -> None:
         own = self._requests[state.request.request_id]
@@ -127,7 +147,7 @@ class SpanCacheStats:
             document.key, len(document.tokens)
         )
         reused = max(min(copied.end - copied.start, stored_before - copied.offset), 0)
-        self.counts["reused_tokens"] += reused
+        self._count(state, "reused", reused)
         state.request.count_cached_tokens(spliced=reused)
 
     def forget(self, request_id: str) -> None:

@@ -193,6 +193,33 @@ PARTS = (
         _wrap(_LOGGERS, "StatLoggerManager.log", "frontend.metrics:log"),
     ),
     *part(
+        "usage",
+        _wrap(
+            "vllm.entrypoints.serve",
+            "register_vllm_serve_api_routers",
+            "frontend.usage:register_routers",
+            "app",
+        ),
+        _wrap(
+            "vllm.v1.engine.output_processor",
+            "OutputProcessor.add_request",
+            "frontend.usage:add_request",
+            "request",
+        ),
+        *(
+            _wrap(f"vllm.entrypoints.{module}.protocol", f"{name}.__init__", "frontend.usage:init_details")
+            for module, name in (
+                ("serve.engine", "PromptTokenUsageInfo"),
+                ("openai.responses", "InputTokensDetails"),
+            )
+        ),
+        _wrap(
+            "vllm.entrypoints.anthropic.serving",
+            "AnthropicServingMessages.create_messages",
+            "frontend.usage:create_messages",
+        ),
+    ),
+    *part(
         "background_jobs",
         on_objects(f"{_SCHEDULER}:Scheduler", "has_requests"),
         on_objects(f"{_SCHEDULER}:Scheduler", "has_unfinished_requests"),

@@ -72,7 +72,7 @@ def find(
     The first `num_answered` have had their own probes.
     """
     length, end = len(token_ids), spans[-1][1]
-    words = [piece for turn in _user_turns(token_ids, turns) for piece in _ends_of(turn, spans)]
+    words = [piece for turn in user_turns(token_ids, turns) for piece in _ends_of(turn, spans)]
     pieces = clip(words, 0, end)
     if not words:
         # The task is in a system prompt, between the spans, or at the end of the last one.
@@ -129,7 +129,7 @@ def _user_openings(tokens: np.ndarray, turns: Turns) -> np.ndarray:
     return np.setdiff1d(_places(tokens, turns.opening), _places(tokens, turns.tool_opening))
 
 
-def _user_turns(token_ids: Sequence[int], turns: Turns) -> list[Interval]:
+def user_turns(token_ids: Sequence[int], turns: Turns) -> list[Interval]:
     """A prompt without the template's tokens is all the user's."""
     tokens = np.asarray(token_ids if turns.opening else ())
     openings = _user_openings(tokens, turns)

@@ -29,6 +29,8 @@ _SUM_OVER_THRESHOLD, _MOST_LEFT_OUT = 175, 0.4
 MAX_SHARE = 0.5
 # What a question usually needs beside the heads, but at most this share. Costs are estimated with it.
 _USUAL_TOKENS, _USUAL_SHARE = 180, 0.2
+# What a follow-up usually repairs in the spans of earlier turns.
+USUAL_IN_A_FOLLOW_UP = 58
 # Each run is a row of the batch, and reads its whole context. So runs that are close are joined.
 MAX_RUNS, _LEAST_APART = 40, 4
 # What attention counts for, from the middle of a long question. That may be what is asked, or a document.

@@ -111,6 +111,7 @@ class Auditor(Listener):
                     scores,
                     sampling,
                     self._shape(state),
+                    request.request_id,
                     lora_request,
                     lambda: versions.version(lora) == version,
                 )

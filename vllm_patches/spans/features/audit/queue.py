@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from vllm_patches.core.log import logger
 from vllm_patches.spans.engine.pool import BlockTables, Pool
 from vllm_patches.spans.features.audit.labels import Drop, Shape
 from vllm_patches.spans.features.audit.verdict import Sampling, Scores, Verdict
@@ -32,6 +33,7 @@ class Answer:
     spliced: Sequence[Scores]
     sampling: Sampling
     shape: Shape
+    request_id: str
 
     @property
     def first_scored(self) -> int:
@@ -136,6 +138,9 @@ class AuditQueue:
             totals["divergence"] = verdict.divergence
             decoding = answer.sampling.decoding.value
             self._counts.update({f"audit_{name}:{decoding}": total for name, total in totals.items()})
+            # For a sampled answer, that is only a chance.
+            if not verdict.same:
+                logger.info("span_cache: the audit found another answer for request %s", answer.request_id)
             shape = answer.shape.value
             self._counts.update(
                 {f"audit_shape_{name}:{shape}": totals[name] for name in ("requests", "same")}

@@ -4,6 +4,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Sequence
 
+from vllm_patches.core.log import logger
 from vllm_patches.spans.engine.admission import Admission
 from vllm_patches.spans.engine.interfaces import Request
 from vllm_patches.spans.engine.request_state import RequestState
@@ -12,7 +13,7 @@ from vllm_patches.spans.features.library.derived import DerivedBlocks
 from vllm_patches.spans.hooks.engine.cached_blocks import CachedBlocks
 from vllm_patches.spans.interfaces import Block
 from vllm_patches.spans.planning.keys import Document
-from vllm_patches.spans.settings import TRANSIENT_SALT
+from vllm_patches.spans.settings import DEBUG, TRANSIENT_SALT
 
 # For documents that have left the pool. A token costs about 10 bytes here.
 MAX_ABSENT_TOKENS = 1 << 23
@@ -28,7 +29,7 @@ class CatalogueUpdater:
         self.cached = cached
         self.catalogue = Catalogue(cached, counts, MAX_ABSENT_TOKENS if can_remove else 0)
         self.derived = DerivedBlocks(admission.pool.block_sizes.by_group)
-        self._reported_gauges = (0, 0, 0, 0)
+        self._reported_gauges, self._debug = (0, 0, 0, 0), DEBUG.read()
         # For another thread to take. If the disk hangs, the earliest uses are not entered.
         self.used: deque[Entry] = deque(maxlen=1 << 16)
 
@@ -46,6 +47,10 @@ class CatalogueUpdater:
     def spliced(self, request: Request, document: Document, is_hit: bool) -> None:
         entry = self.note(request, document)
         entry.hits += is_hit
+        if self._debug:
+            logger.info(
+                "span_cache: request %s: %s %s", request.request_id, entry.id, "hit" if is_hit else "miss"
+            )
         self._use(entry)
 
     def _use(self, entry: Entry) -> None:

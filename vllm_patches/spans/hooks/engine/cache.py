@@ -1,6 +1,5 @@
 """The span cache of one engine, which the scheduler's wrappers find on the scheduler."""
 
-import contextlib
 import functools
 import time
 import weakref
@@ -61,7 +60,7 @@ class SpanCache:
 
     def step_aside(self, obstacle: FallbackReason) -> None:
         """The caller has warned, so requests are only counted."""
-        self.obstacle = obstacle
+        self.obstacle, self.stats.counts["active"] = obstacle, 0
         self.stats.logged_reasons.add(obstacle)
         for listener in self.listeners:
             listener.stepped_aside(obstacle)
@@ -116,14 +115,17 @@ class SpanCache:
         """The request has not asked for these spans, so if it runs exactly, that is neither counted nor
         logged."""
         adapter = RequestAdapter(request, self.scheduler)
-        with contextlib.suppress(Fallback):
+        try:
             if not self._look_for_obstacle() and (plan := self.admission.admit(adapter, spans, seen)):
                 self._add_plan(adapter, plan)
                 return True
+        except Fallback as fallback:
+            self.stats.record_reason(request.request_id, fallback.reason.label)
         return False
 
     def _add_plan(self, request: RequestAdapter, plan: Plan) -> None:
         state = self.planner.add(request, plan)
+        self.stats.record_admission(request.request_id)
         for listener in self.listeners:
             listener.admitted(state)
 

@@ -137,9 +137,20 @@ def update_from_output(
         effect.stop_if_strict(cache.lost_wrapper)
     for listener in cache.listeners:
         listener.step_ended()
+    if cache.stats.outcomes:
+        _send_outcomes(cache, by_client)
     if cache.stats.counts:
         _send_counts(cache, by_client)
     return by_client
+
+
+def _send_outcomes(cache: SpanCache, by_client: dict[int, Any]) -> None:
+    outcomes = cache.stats.outcomes
+    for output in (output for one in by_client.values() for output in one.outputs):
+        if outcome := outcomes.pop(output.request_id, None):
+            messages.put_outcome(output, outcome)
+    for aborted in [one for one in outcomes if one not in cache.scheduler.requests]:
+        del outcomes[aborted]
 
 
 def _send_counts(cache: SpanCache, by_client: dict[int, Any]) -> None:

@@ -135,10 +135,8 @@ def _start(engine: Any, scheduler: interfaces.Scheduler) -> None:
     cache.rehearsal = Rehearsal(policy.probes, has_extra_rows=limit != 0)
     obstacle = obstacle or rehearsal.obstacle_in(reports) or rehearsal.run(engine, cache.rehearsal)
     if not obstacle:
-        tokenizer = _tokenizer(config.model_config)
-        _make_ready(cache, policy, _anchor(config.model_config, tokenizer), limit)
-        cache.admission.stager.turns = turns_of(tokenizer)
-        cache.admission.stager.decode = tokenizer.decode if tokenizer else None
+        _make_ready(cache, policy, anchor_of(config.model_config), limit)
+        teach_template(cache)
         engine.model_executor.span_cache = cache
         cache.lost_in_workers = functools.partial(_lost_in_workers, engine.model_executor)
         # The engine's method takes its clients' calls. Those that the engine makes itself go past it.
@@ -206,6 +204,7 @@ def _announce(cache: SpanCache, reports: Sequence[Any]) -> None:
             "span_cache: patches do not reach vLLM's Rust front end, so cache_span has no effect and "
             "/metrics has no span counters; mark spans with span_starts, or unset VLLM_USE_RUST_FRONTEND"
         )
+    cache.stats.counts.update(["active", *(f"settings:{one}" for one in _settings(cache))])
     methods = " and ".join(sorted({report.method for report in reports} - {""}))
     text = f"self-check passed (error {max(report.error for report in reports):.0e}), splicing with {methods}"
     if cache.scheduler.vllm_config.model_config.hf_config.model_type == "gpt_oss":
@@ -213,6 +212,15 @@ def _announce(cache: SpanCache, reports: Sequence[Any]) -> None:
     text = "; ".join(filter(None, [text, *(one.announcement() for one in cache.features.values())]))
     note(PATCH_NAME, "engine", text)
     logger.info("span_cache: %s", text)
+
+
+def _settings(cache: SpanCache) -> list[str]:
+    """No text is among them, since that may be a key or a path."""
+    policy, (patch,) = cache.admission.policy, (one for one in registry.patches if one.name == PATCH_NAME)
+    given = {one.name: one.read() for one in patch.settings if one.text()}
+    given |= {f"policy.{name}": value for name, value in vars(policy).items()}
+    numbers = (f"{name}={value}" for name, value in given.items() if isinstance(value, int | float))
+    return [f"policy={type(policy).__name__}", *numbers]
 
 
 def _report(engine: Any, obstacle: Obstacle) -> None:
@@ -237,7 +245,13 @@ def _tokenizer(model_config: Any) -> Any:
     return cached_tokenizer_from_config(model_config)
 
 
-def _anchor(model_config: Any, tokenizer: Any) -> list[int]:
+def teach_template(cache: SpanCache) -> None:
+    stager, tokenizer = cache.admission.stager, _tokenizer(cache.scheduler.vllm_config.model_config)
+    stager.turns, stager.decode = turns_of(tokenizer), tokenizer.decode if tokenizer else None
+
+
+def anchor_of(model_config: Any) -> list[int]:
+    tokenizer = _tokenizer(model_config)
     bos = getattr(tokenizer or model_config.hf_text_config, "bos_token_id", None)
     anchor = anchor_tokens(tokenizer, bos, model_config.max_model_len)
     return anchor if all(0 <= token < model_config.get_vocab_size() for token in anchor) else []

@@ -9,7 +9,7 @@ from vllm_patches.spans import messages
 from vllm_patches.spans.fallbacks import FallbackReason
 from vllm_patches.spans.feature import PATCH_NAME
 from vllm_patches.spans.hooks import effect, targets
-from vllm_patches.spans.hooks.frontend import metrics
+from vllm_patches.spans.hooks.frontend import metrics, usage
 from vllm_patches.spans.interfaces import EngineCoreOutput, Original
 from vllm_patches.spans.prompt import markers
 
@@ -41,6 +41,7 @@ def track(input_processor: Any, request: Any) -> None:
         params = request.sampling_params
         params.extra_args = {key: one for key, one in params.extra_args.items() if key not in markers.KEYS}
         metrics.count_fallback(FallbackReason.WRAPPER_LOST)
+        usage.record_here(messages.Outcome(reason=FallbackReason.WRAPPER_LOST.label))
     else:
         messages.put_header(request, messages.UNREAD_SPANS)
 
@@ -66,9 +67,14 @@ def process_outputs(
     for output in engine_core_outputs:
         if output.trace_headers:
             metrics.unreported.update(messages.take_counts(output))
+            if outcome := messages.take_outcome(output):
+                usage.record(self, output.request_id, outcome)
             # Only a request's first output has prefill statistics.
             if messages.take_header(output, messages.UNREAD_SPANS) and output.prefill_stats:
                 metrics.count_fallback(FallbackReason.ENGINE_UNPATCHED)
+                usage.record(
+                    self, output.request_id, messages.Outcome(reason=FallbackReason.ENGINE_UNPATCHED.label)
+                )
                 effect.report_none(_ENGINE_UNPATCHED)
                 effect.stop_if_strict(_ENGINE_UNPATCHED)
     return original(self, engine_core_outputs, *args, **kwargs)

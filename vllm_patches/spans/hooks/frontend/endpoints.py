@@ -49,12 +49,18 @@ async def create_messages(
     """Parsing has dropped the markers from `request`, so they are read from the HTTP request's body."""
     if raw_request is None:
         return await original(self, request, raw_request, *args, **kwargs)
-    fenced = anthropic.FencedRequest(await raw_request.json(), bool(settings.AUTO_MIN_TOKENS.read()))
+    to_chat = functools.partial(
+        self.to_chat_completion_request, merge_inline_system=self._merge_inline_system
+    )
+    with carrying_markers(await raw_request.json(), request, to_chat):
+        return await original(self, request, raw_request, *args, **kwargs)
+
+
+def carrying_markers(body: Any, request: Any, to_chat: Original) -> contextlib.AbstractContextManager[None]:
+    """Render the chat that `to_chat` makes of an Anthropic request within this."""
+    fenced = anthropic.FencedRequest(body, bool(settings.AUTO_MIN_TOKENS.read()))
     parts = []
     if fenced.has_parts:
-        to_chat = functools.partial(
-            self.to_chat_completion_request, merge_inline_system=self._merge_inline_system
-        )
         fenced_messages, messages = (
             [rendering.with_content_as_list(message) for message in to_chat(one).messages]
             for one in (request.model_validate(fenced.body), request)
@@ -62,8 +68,7 @@ async def create_messages(
         parts = fenced.locate(fenced_messages, messages)
     rendering.report(fenced.ignored)
     # vLLM may render chats of its own first, to probe the template. The parts are not present in those.
-    with _carrying(functools.partial(anthropic.present_in, parts), fenced.marks_automatically):
-        return await original(self, request, raw_request, *args, **kwargs)
+    return _carrying(functools.partial(anthropic.present_in, parts), fenced.marks_automatically)
 
 
 @contextlib.contextmanager

@@ -15,6 +15,8 @@ from vllm_patches.spans.feature_list import FEATURES
 from vllm_patches.spans.interfaces import Original
 
 ALL = (
+    Metric("active", "1 if the engine splices, and 0 if it has stepped aside.", "gauge"),
+    Metric("settings", "1 for each setting that the engine was given.", "gauge", "setting"),
     Metric("hits", "Spans spliced from a source that was already stored."),
     Metric(
         "tier_hits",
@@ -77,9 +79,11 @@ class Metrics:
         self._since_logged: Counter[str] = Counter()
 
     def add(self, counts: Mapping[str, int], engine: int) -> None:
-        self._since_logged.update({key: count for key, count in counts.items() if key not in self._gauges})
+        self._since_logged.update(
+            {key: count for key, count in counts.items() if key.partition(":")[0] not in self._gauges}
+        )
         for key, count in counts.items():
-            name, *reason = key.split(":")
+            name, *reason = key.split(":", 1)
             # An engine may run a later release of this package, with more counters.
             if name in self._counters:
                 self._counters[name].labels(self._model_name, engine, *reason).inc(count)

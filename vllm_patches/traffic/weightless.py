@@ -1,0 +1,105 @@
+"""vLLM's scheduler with the span cache's planner, from a model's configuration and tokenizer alone."""
+
+import copy
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import vllm_patches
+from vllm_patches.core import settings
+from vllm_patches.spans.planning import repair
+from vllm_patches.spans.planning.intervals import Interval, count_tokens, union
+from vllm_patches.spans.planning.plan import Plan
+from vllm_patches.traffic.simulation import DISCOVERED, STOCK, Simulation
+
+BLOCK_SIZE = 16
+
+
+class CannotEstimate(Exception):
+    pass
+
+
+def configure(model: str, options: dict[str, Any]) -> Any:
+    """The default policy on the CPU platform, whatever this shell has set for a server."""
+    for name in [name for name in os.environ if name.startswith("VLLM_V1_SPANS_")]:
+        del os.environ[name]
+    os.environ |= {
+        settings.CPU_PLATFORM.name: "1",
+        settings.ENABLED.name: "1",
+        "VLLM_PATCHES_SPAN_CACHE": "1",
+    }
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    vllm_patches.apply_all()
+    from vllm.engine.arg_utils import EngineArgs
+
+    from vllm_patches.spans.fallbacks import FallbackReason
+    from vllm_patches.spans.hooks import support
+
+    fixed = {
+        "enforce_eager": True,
+        "async_scheduling": False,
+        "max_num_batched_tokens": 8192,
+        "max_num_seqs": 256,
+    }
+    arguments = EngineArgs(model, block_size=BLOCK_SIZE, language_model_only=True, **fixed | options)
+    if arguments.create_model_config().has_inner_state or arguments.create_model_config().is_hybrid:
+        raise CannotEstimate(f"The span cache steps aside for this model. {FallbackReason.MAMBA.description}")
+    config = arguments.create_engine_config()
+    if obstacle := next(support.in_config(config), None):
+        raise CannotEstimate(f"The span cache steps aside for this model, since {obstacle.explanation}.")
+    return config
+
+
+def simulate(
+    config: Any, mode: str, pool_tokens: int, scores: Callable[[Plan], np.ndarray] | None = None
+) -> Simulation:
+    """Without `scores`, each probe ends in the usual repair."""
+    import torch
+    from vllm.utils.hashing import sha256
+    from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
+    from vllm.v1.structured_output import StructuredOutputManager
+
+    config, num_blocks = copy.copy(config), pool_tokens // BLOCK_SIZE + 1
+    config.cache_config = copy.copy(config.cache_config)
+    config.cache_config.num_gpu_blocks = num_blocks
+    spec = FullAttentionSpec(block_size=BLOCK_SIZE, num_kv_heads=1, head_size=1, dtype=torch.float32)
+    pool = KVCacheConfig(num_blocks, [], [KVCacheGroupSpec(["layer"], spec)])
+    scheduler = Scheduler(config, pool, StructuredOutputManager(config), BLOCK_SIZE)
+    if mode != STOCK:
+        probes = _attach(scheduler, mode).planner.probes
+        probes.choose_gaps = probes.choose_gaps if scores else usual_gaps
+    init_none_hash(sha256)
+    hasher = get_request_block_hasher(BLOCK_SIZE, sha256)
+    return Simulation(
+        scheduler, hasher, scores or (lambda plan: np.zeros(plan.num_prompt_tokens, np.float32))
+    )
+
+
+def _attach(scheduler: Any, mode: str) -> Any:
+    from vllm_patches.spans.feature_list import FEATURES
+    from vllm_patches.spans.hooks.engine import start
+    from vllm_patches.spans.planning.policies import QueryAware
+
+    model, names = scheduler.vllm_config.model_config, ["eviction", "discovery" * (mode == DISCOVERED)]
+    features = [feature for feature in FEATURES if feature.name in names]
+    cache = start.attach(scheduler, QueryAware(), start.anchor_of(model), features)
+    start.teach_template(cache)
+    cache.admission.stager.can_revise = model.get_sliding_window() is None
+    return cache
+
+
+def usual_gaps(
+    probe: repair.Probe, scores: object, earlier: Sequence[Interval], unrepaired: Sequence[Interval]
+) -> list[Interval]:
+    """As many tokens as the default policy usually repairs, spread over the spans."""
+    own, share = probe.stretches, probe.usual_tokens / max(count_tokens(probe.stretches), 1)
+    gaps = [(start, min(end, start + max(round(share * (end - start)), repair.HEAD))) for start, end in own]
+    if long := [one for one in unrepaired if one[1] - one[0] > 2 * repair.USUAL_IN_A_FOLLOW_UP]:
+        start, _ = long[probe.question_start % len(long)]
+        gaps.append((start, start + repair.USUAL_IN_A_FOLLOW_UP))
+    return union(gaps)
