@@ -3,12 +3,12 @@
 import json
 import os
 import random
-import shutil
 import string
 
 import httpx
 import pytest
 
+from tests.spans.characters import with_characters
 from tests.spans.server import serve
 
 DOCUMENTS = ["".join(random.Random(length).choices(string.ascii_letters, k=length)) for length in (150, 120)]
@@ -30,19 +30,7 @@ sys.meta_path.insert(0, Witness())
 
 @pytest.fixture(scope="module")
 def model(tiny, tmp_path_factory):
-    """With a chat template and a token for each character, and nothing to download."""
-    from tokenizers import Tokenizer, models
-    from transformers import PreTrainedTokenizerFast
-
-    folder = shutil.copytree(tiny("llama"), tmp_path_factory.mktemp("served") / "model")
-    tokens = ["<pad>", "<s>", "</s>", *map(chr, range(509))]
-    PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, [])),
-        bos_token="<s>",
-        eos_token="</s>",
-        chat_template="<s>{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant:",
-    ).save_pretrained(folder)
-    return str(folder)
+    return with_characters(tiny("llama"), tmp_path_factory.mktemp("served") / "model")
 
 
 @pytest.fixture

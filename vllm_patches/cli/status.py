@@ -14,7 +14,6 @@ from collections.abc import Iterator
 
 from vllm_patches.cli.table import table
 from vllm_patches.core import guards, imports, settings
-from vllm_patches.core.entry import BROKEN
 from vllm_patches.core.log import logger
 from vllm_patches.core.patch import Status, toggle_of
 from vllm_patches.core.registry import registry
@@ -59,7 +58,7 @@ def collect() -> Report:
                     _try_import(module, errors)
         records = [_with_import_errors(record, errors) for record in registry.status()]
     strict = settings.STRICT.read()
-    ok = not any(r.state in BROKEN and (strict or registry.asked_for(r.name)) for r in records)
+    ok = not any(registry.stops_strict_mode(r) and (strict or registry.asked_for(r.name)) for r in records)
     version = guards.vllm_version() or ("unknown" if imports.module_exists("vllm") else None)
     return Report(version, records, ok)
 

@@ -116,6 +116,10 @@ class Entry:
             )
         return Status(self.name, "disabled", self.configuration.why_off)
 
+    def is_excused(self, record: Status) -> bool:
+        is_optional = bool(self.patch and self.patch.optional and not self.configuration.asked_for)
+        return is_optional and record.state == "unsupported"
+
     def warn_once(self, problem: str, consequence: str) -> None:
         if problem not in self.warned_of:
             self.warned_of.add(problem)

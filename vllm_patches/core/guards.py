@@ -49,6 +49,8 @@ def check_patch(patch: Patch, version: str | None) -> str:
     for module in ("vllm", *patch.requires):
         if not module_exists(module):
             raise Unsupported(f"{module} is not installed; install it, or set {patch.toggle}=0")
+    if patch.check:
+        patch.check()
     release = release_of(version)
     if release is None:
         return f"vLLM's version ({version or 'none'}) names no release, so signatures decided"

@@ -77,6 +77,8 @@ class Patch:
     versions: the vLLM releases that it supports, such as ">=0.33".
     tested: the newest release that it was tried on. Past that the status says that signatures decided.
     requires: top-level modules that must be installed. They are not imported.
+    check: raises `Unsupported` if the patch cannot have its effect here, before any target is imported.
+    optional: unless it was asked for, strict mode lets it be unsupported.
     default: whether it is on when its toggle is unset. A function that returns True counts as asking for it.
     aliases: other names of the toggle.
     settings: its other variables, which are validated at once and made known to vLLM.
@@ -93,6 +95,8 @@ class Patch:
     versions: str = ""
     tested: str = ""
     requires: Sequence[str] = ()
+    check: Callable[[], None] | None = None
+    optional: bool = False
     default: bool | Callable[[], bool] = True
     aliases: Sequence[str] = ()
     settings: Sequence[Setting[Any]] = ()

@@ -68,6 +68,9 @@ class Registry:
         """Whether the user turned this patch on, as opposed to leaving it at its default."""
         return self._entries[name].configuration.asked_for
 
+    def stops_strict_mode(self, record: Status) -> bool:
+        return record.state in BROKEN and not self._entries[record.name].is_excused(record)
+
     def waiting_for(self, name: str) -> list[str]:
         """The modules that a patch has yet to change."""
         application = self._entries[name].application
@@ -97,7 +100,7 @@ class Registry:
     def enforce_strict(self) -> None:
         """Like `status`, this also logs what has gone wrong since the last look."""
         own = [entry.application.without_effect for entry in self._entries.values() if entry.application]
-        broken = [record for record in self.status() if record.state in BROKEN and record not in own]
+        broken = [record for record in self.status() if self.stops_strict_mode(record) and record not in own]
         if broken and settings.STRICT.read():
             reasons = "; ".join(f"{record.name} is {record.state}: {record.reason}" for record in broken)
             raise RuntimeError(f"{settings.STRICT.name} is on, and {reasons}")

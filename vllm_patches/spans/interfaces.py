@@ -270,7 +270,6 @@ class ModelRunnerOutput(Protocol):
 @describes("vllm.v1.engine:EngineCoreOutput")
 class EngineCoreOutput(Protocol):
     request_id: str
-    request_id: str
     trace_headers: Mapping[str, str] | None
     prefill_stats: PrefillStats | None
 

@@ -54,7 +54,7 @@ class Renderer:
         return [
             Sent(
                 prompt["prompt_token_ids"],
-                {markers.SWITCH: False} if off else one and markers.write(one),
+                {markers.SWITCH: False} if off else markers.write(one) if one else None,
                 salt,
             )
             for prompt, one in zip(prompts, found, strict=True)

@@ -5,6 +5,7 @@
 
 from typing import Any
 
+from vllm_patches.core import front_end
 from vllm_patches.core.notes import note
 from vllm_patches.core.patch import Target
 from vllm_patches.spans.feature import PATCH_NAME, on_objects, part
@@ -19,6 +20,11 @@ _CORE = "vllm.v1.engine.core"
 _SCHEDULER = "vllm.v1.core.sched.scheduler"
 _KV_CACHE_MANAGER = "vllm.v1.core.kv_cache_manager"
 _RUNNER = "vllm.v1.worker.gpu"
+BEHIND_RUST = (
+    "patches do not reach vLLM's Rust front end, so cache_span, automatic marking and the preload have no "
+    "effect, there is no /v1/spans, and neither usage nor /metrics has span counts; mark spans with "
+    f"span_starts, or set {front_end.VARIABLE}=0"
+)
 
 
 def _wrap(module: str, attribute: str, wrapper: str, *params: str, **options: Any) -> Target:
@@ -37,6 +43,7 @@ def _finish_running_from_cli_args(original: object) -> None:
 
 def _note_what_applied_means(original: object) -> None:
     note(PATCH_NAME, "engine", "each engine says at its start whether it reuses spans with its model")
+    note(PATCH_NAME, "front end", BEHIND_RUST * front_end.is_rust())
 
 
 # Without any one of these, no span is reused.

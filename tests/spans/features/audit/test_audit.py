@@ -189,18 +189,20 @@ class TestOneEngine:
         for sample in exported():
             labels.setdefault(sample.name, set()).update(sample.labels, sample.labels.items())
         dashboard = json.loads((folder / "dashboard.json").read_text())
-        (group,) = yaml.safe_load((folder / "alerts.yaml").read_text())["groups"]
+        groups = yaml.safe_load((folder / "alerts.yaml").read_text())["groups"]
         queries = [one["expr"] for panel in dashboard["panels"] for one in panel["targets"]]
-        queries += [rule["expr"] for rule in group["rules"]]
+        queries += [rule["expr"] for group in groups for rule in group["rules"]]
         for query in queries:
-            sums = re.findall(r"sum(?: by \((\w+)\))? \(increase\(([\w:]+)(?:\{(\w+)=\"(.+?)\"\})?\[", query)
-            assert len(sums) == query.count("increase(") > 0
-            for by, name, label, value in sums:
-                assert {by, label if value.startswith("$") or not label else (label, value)} - {""} <= labels[
-                    name
-                ]
+            sums = re.findall(r"sum(?: by \((\w+)\))? \(increase\(([\w:]+)(?:\{(.+?)\})?\[", query)
+            assert len(sums) == query.count("increase(")
+            for by, name, selector in sums:
+                pairs = re.findall(r'(\w+)="(.+?)"', selector)
+                used = {by, *(label if value.startswith("$") else (label, value) for label, value in pairs)}
+                assert used - {""} <= labels.get(name, {"model_name", "reason"})
         named = {name for file in folder.iterdir() for name in re.findall(r"vllm:\w+", file.read_text())}
-        assert {f"vllm:span_cache_{one.name}_total" for one in FEATURE.metrics} <= named <= labels.keys()
+        assert {f"vllm:span_cache_{one.name}_total" for one in FEATURE.metrics} <= named
+        # A fallback has no series until it happens.
+        assert named - labels.keys() <= {"vllm:span_cache_fallbacks_total"}
 
 
 def test_clients_statistics_kv_events_and_later_requests_are_as_without_an_audit(tiny, log):

@@ -6,13 +6,12 @@ So the start hangs on a method of the scheduler, which the engine's constructor 
 """
 
 import functools
-import os
 import traceback
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any
 
-from vllm_patches.core import objects
+from vllm_patches.core import front_end, objects
 from vllm_patches.core.install import layers_of
 from vllm_patches.core.log import logger
 from vllm_patches.core.notes import note
@@ -199,11 +198,8 @@ def _announce(cache: SpanCache, reports: Sequence[Any]) -> None:
         logger.warning("span_cache: using the torch splice, since the Triton kernel failed: %s", failure)
     for failure in {report.scoring_failure for report in reports} - {""}:
         logger.warning("span_cache: scoring probes in torch, since the Triton kernel failed: %s", failure)
-    if os.environ.get("VLLM_USE_RUST_FRONTEND", "0").strip() not in ("", "0"):
-        logger.warning(
-            "span_cache: patches do not reach vLLM's Rust front end, so cache_span has no effect and "
-            "/metrics has no span counters; mark spans with span_starts, or unset VLLM_USE_RUST_FRONTEND"
-        )
+    if front_end.is_rust():
+        logger.warning("span_cache: %s", targets.BEHIND_RUST)
     cache.stats.counts.update(["active", *(f"settings:{one}" for one in _settings(cache))])
     methods = " and ".join(sorted({report.method for report in reports} - {""}))
     text = f"self-check passed (error {max(report.error for report in reports):.0e}), splicing with {methods}"

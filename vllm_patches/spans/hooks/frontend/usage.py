@@ -65,7 +65,7 @@ async def create_messages(original: Original, self: Any, *args: Any, **kwargs: A
         return _events_with(outcome, response)
     if outcome and (usage := getattr(response, "usage", None)):
         fields = usage.model_dump(exclude_none=True) | {KEY: asdict(outcome)}
-        return _with_any_usage(type(response)).model_construct(**dict(response) | {"usage": fields})
+        return _with_any_usage(response.__class__).model_construct(**dict(response) | {"usage": fields})
     return response
 
 

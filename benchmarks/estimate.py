@@ -1,0 +1,124 @@
+"""`vllm-patches estimate`: how near it comes to a real server, and its time and memory on long logs.
+
+python -m benchmarks.estimate accuracy speed [--model M] [--requests 10000 100000]
+"""
+
+import argparse
+import contextlib
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import httpx
+import psutil
+
+from tests.spans.server import Server, serve
+from vllm_patches.bench import prompts, samples, sets
+
+Body = dict[str, Any]
+GRANITE, SEED = "ibm-granite/granite-4.0-350m", 300
+MOST_ERROR, MOST_SECONDS = 0.1, 300
+# The set, its requests, and their documents' number and length.
+LOGS = (("look-alike", 20, 6, 150), ("tool-result", 16, 3, 400), ("four-turns", 20, 6, 150))
+
+
+def estimate(model: str, bodies: Iterable[Body], folder: Path) -> tuple[dict[str, int], float, int]:
+    """The tokens computed, the seconds, and the most memory of all its processes, in MiB."""
+    with (folder / "log.jsonl").open("w") as file:
+        file.writelines(f"{json.dumps(body)}\n" for body in bodies)
+    command = [sys.executable, "-m", "vllm_patches", "estimate", file.name, "--model", model, "--json"]
+    started, peak = time.monotonic(), 0
+    with psutil.Popen(command, stdout=subprocess.PIPE) as process:
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                peak = max(peak, sum(one.memory_full_info().pss for one in (process, *process.children())))
+            time.sleep(1)
+        return json.load(process.stdout)["computed_tokens"], time.monotonic() - started, peak >> 20
+
+
+def computed(server: Server, bodies: Sequence[Body], salt: str) -> int:
+    """A request that was planned is counted by the engine, its probe and sources included."""
+    before, total = server.metric("span_cache_side_computed_tokens_total"), 0
+    for body in bodies:
+        answer = httpx.post(
+            f"{server.url}/v1/chat/completions", json=body | {"cache_salt": salt}, timeout=900
+        )
+        usage = answer.raise_for_status().json()["usage"]
+        details = usage["prompt_tokens_details"]
+        if details["span_cache"]["reason"] not in (None, "attention_too_spread", "failed_probe"):
+            total += usage["prompt_tokens"] - details["cached_tokens"]
+    time.sleep(1)
+    return total + round(server.metric("span_cache_side_computed_tokens_total") - before)
+
+
+def without_markers(body: Body) -> Body:
+    return json.loads(
+        json.dumps(body), object_hook=lambda one: {k: v for k, v in one.items() if k != "cache_span"}
+    )
+
+
+def is_accurate(model: str, folder: Path) -> bool:
+    logs, real, errors = {}, {}, []
+    options = ["--max-model-len=4096", "--kv-cache-memory-bytes=8589934592", "--block-size=16"]
+    with serve(model, folder / "server.log", *options, VLLM_V1_SPANS_DISCOVER="1") as server:
+        for name, count, *shape in LOGS:
+            examples = sets.generate(name, count, SEED, *shape)
+            bodies = logs[name] = [{"messages": prompts.chat(one, True), "max_tokens": 1} for one in examples]
+            real[name, "marked"] = computed(server, bodies, f"{name} marked")
+            real[name, "discovered"] = computed(
+                server, list(map(without_markers, bodies)), f"{name} discovered"
+            )
+    for name, bodies in logs.items():
+        found = estimate(model, bodies, folder)[0]
+        for mode in ("marked", "discovered"):
+            errors.append(found[mode] / real[name, mode] - 1)
+            print(
+                f"{name:12}{mode:11} server {real[name, mode]:6}, estimate {found[mode]:6} ({errors[-1]:+.1%})"
+            )
+    return max(map(abs, errors)) <= MOST_ERROR
+
+
+def long_log(count: int) -> Iterator[Body]:
+    """Each has 6 documents of about 500 tokens, from 5,000 of which a few are popular."""
+    words, rng = " ".join(samples.DOCUMENTS.values()).split(), random.Random(SEED)
+    corpus = [" ".join(rng.choices(words, k=400)) + ".\n\n" for _ in range(5000)]
+    for number in range(count):
+        drawn = dict.fromkeys(int(len(corpus) ** rng.random()) for _ in range(30))
+        parts = [{"type": "text", "text": corpus[one], "cache_span": True} for one in list(drawn)[:6]]
+        question = {"type": "text", "text": f"What do these notes say about case {number}, in a few words?"}
+        yield {"messages": [{"role": "user", "content": [*parts, question]}]}
+
+
+def is_quick(model: str, counts: Sequence[int], folder: Path) -> bool:
+    found = []
+    for count in counts:
+        found.append(estimate(model, long_log(count), folder)[1:])
+        print(f"{count} requests: {found[-1][0]:.0f} s, {found[-1][1]} MiB", flush=True)
+    (seconds, memory), (later_seconds, later_memory) = found[0], found[-1]
+    is_linear = later_seconds / counts[-1] <= 1.2 * seconds / counts[0] and later_memory <= 1.2 * memory
+    return seconds <= MOST_SECONDS * max(counts[0] / 10_000, 1) and is_linear
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="+", choices=["accuracy", "speed"])
+    parser.add_argument("--model", default=GRANITE)
+    parser.add_argument("--requests", type=int, nargs="+", default=[10_000, 100_000])
+    arguments, met = parser.parse_args(), {}
+    with tempfile.TemporaryDirectory() as name:
+        if "accuracy" in arguments.parts:
+            met["within 10%"] = is_accurate(arguments.model, Path(name))
+        if "speed" in arguments.parts:
+            met["quick, linear and flat"] = is_quick(arguments.model, arguments.requests, Path(name))
+    print(*(f"{target}: {'met' if passed else 'MISSED'}" for target, passed in met.items()), sep="\n")
+    return int(not all(met.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
