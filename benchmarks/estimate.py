@@ -78,9 +78,8 @@ def is_accurate(model: str, folder: Path) -> bool:
         found = estimate(model, bodies, folder)[0]
         for mode in ("marked", "discovered"):
             errors.append(found[mode] / real[name, mode] - 1)
-            print(
-                f"{name:12}{mode:11} server {real[name, mode]:6}, estimate {found[mode]:6} ({errors[-1]:+.1%})"
-            )
+            figures = f"server {real[name, mode]:6}, estimate {found[mode]:6} ({errors[-1]:+.1%})"
+            print(f"{name:12}{mode:11} {figures}")
     return max(map(abs, errors)) <= MOST_ERROR
 
 

@@ -1,4 +1,4 @@
-"""Reuse on two real servers behind `vllm-router`, with a folder each and with one folder, beside one server's.
+"""Reuse on two real servers behind `vllm-router`, with one folder or two, beside one server's.
 
 python -m benchmarks.replicas [--requests 200]
 """

@@ -39,6 +39,7 @@ spec:
           env:
             - {name: VLLM_PATCHES_SPAN_CACHE, value: "1"}
             - {name: VLLM_PATCHES_STRICT, value: "1"}
+            - {name: VLLM_PATCHES_API_KEY_ROUTES, value: "1"}
             - {name: VLLM_V1_SPANS_ROLLOUT, value: "0.05"}
             - {name: VLLM_V1_SPANS_AUDIT, value: "0.01"}
             - {name: VLLM_V1_SPANS_ROUTES, value: "1"}

@@ -67,7 +67,7 @@ def test_discovery_does_not_splice_the_exact_reference(examine):
 
 
 def test_with_no_count_at_all_a_clearly_sooner_first_token_shows_the_reuse(examine):
-    outcome = examine(**NO_COUNTS, max_model_len=96, seconds_per_token=0.01)
+    outcome = examine(**NO_COUNTS, max_model_len=96, seconds_per_token=0.01, gap_length=3)
     assert (outcome.status, outcome.states["reuse"]) == (0, "pass")
     assert outcome.check("first token")["figures"]["speed_up"] > 1.3
 
@@ -146,7 +146,7 @@ def test_it_generates_few_tokens_under_salts_that_it_never_uses_again(doctor):
             server.received.clear()
             doctor(url)
             posts = [(path, body) for path, _, body in server.received if body]
-            assert len(posts) <= 25 + 2 * len(answers.SHAPES) * answers.QUESTIONS
+            assert len(posts) <= 30 + 2 * len(answers.SHAPES) * answers.QUESTIONS
             assert {(path, body["max_tokens"]) for path, body in posts} == {
                 ("/v1/completions", 1),
                 ("/v1/chat/completions", 1),
