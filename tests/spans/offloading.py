@@ -1,5 +1,7 @@
 """Engines and servers with vLLM's own offloading."""
 
+import time
+
 from tests.spans.helpers import counter, scheduler_of
 
 RAM = {"kv_offloading_size": 0.02}
@@ -30,7 +32,8 @@ def settle(llm):
     """Step for as long as a server's engine would. One in this process stops with its last request."""
     core = llm.llm_engine.engine_core.engine_core
     while scheduler_of(llm).has_requests() or core.batch_queue:
-        core.step_fn()
+        if not core.step_fn()[1]:
+            time.sleep(0.001)
 
 
 def empty_the_pool(llm, and_ram=False):

@@ -6,7 +6,6 @@ import re
 import string
 from types import SimpleNamespace
 
-import anthropic
 import httpx
 import pytest
 
@@ -97,12 +96,8 @@ def test_spans_are_reused_in_messages_that_were_moved_and_joined(server):
 
 def test_api_key_header(server):
     def status(key):
-        client = anthropic.Anthropic(base_url=server.url, api_key=key, max_retries=0)
         body = {"model": "model", "max_tokens": 1, "messages": [{"role": "user", "content": "Hello."}]}
-        try:
-            return client.messages.with_raw_response.create(**body).status_code
-        except anthropic.APIStatusError as error:
-            return error.status_code
+        return httpx.post(f"{server.url}/v1/messages", json=body, headers={"x-api-key": key}).status_code
 
     assert (status(KEY), status("another")) == (200 if server.is_on else 401, 401)
 

@@ -1,4 +1,4 @@
-"""Takes the API key from `x-api-key`, where Anthropic's clients send it."""
+"""Takes the API key from `x-api-key`, where clients of Anthropic's API send it."""
 
 from collections.abc import Callable
 from typing import Any

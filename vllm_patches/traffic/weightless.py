@@ -9,6 +9,7 @@ import numpy as np
 
 import vllm_patches
 from vllm_patches.core import settings
+from vllm_patches.spans.hooks import compat
 from vllm_patches.spans.planning import repair
 from vllm_patches.spans.planning.intervals import Interval, count_tokens, union
 from vllm_patches.spans.planning.plan import Plan
@@ -57,18 +58,16 @@ def simulate(
     config: Any, mode: str, pool_tokens: int, scores: Callable[[Plan], np.ndarray] | None = None
 ) -> Simulation:
     """Without `scores`, each probe ends in the usual repair."""
-    import torch
     from vllm.utils.hashing import sha256
     from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
     from vllm.v1.core.sched.scheduler import Scheduler
-    from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
+    from vllm.v1.kv_cache_interface import KVCacheConfig
     from vllm.v1.structured_output import StructuredOutputManager
 
     config, num_blocks = copy.copy(config), pool_tokens // BLOCK_SIZE + 1
     config.cache_config = copy.copy(config.cache_config)
     config.cache_config.num_gpu_blocks = num_blocks
-    spec = FullAttentionSpec(block_size=BLOCK_SIZE, num_kv_heads=1, head_size=1, dtype=torch.float32)
-    pool = KVCacheConfig(num_blocks, [], [KVCacheGroupSpec(["layer"], spec)])
+    pool = KVCacheConfig(num_blocks, [], [compat.group_of_one_attention_layer(BLOCK_SIZE)])
     scheduler = Scheduler(config, pool, StructuredOutputManager(config), BLOCK_SIZE)
     if mode != STOCK:
         probes = _attach(scheduler, mode).planner.probes

@@ -65,6 +65,19 @@ def trtllm_copies_whole_block_tables() -> bool:
 # Requests and the scheduler
 
 
+def group_of_one_attention_layer(block_size: int) -> object:
+    """From 0.36 on, a layer's manager is named beside its layout."""
+    import torch
+    from vllm.v1 import kv_cache_interface as caches
+    from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+
+    shape = {"block_size": block_size, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
+    if hasattr(caches, "FullAttentionSpec"):
+        return caches.KVCacheGroupSpec(["layer"], caches.FullAttentionSpec(**shape))
+    layer = FullAttentionManager.layer_config(caches.AttentionSpec(**shape))
+    return caches.KVCacheGroup.from_layers({"layer": layer})
+
+
 def has_kv_hints(request: object) -> bool:
     return getattr(request, "kv_hints", None) is not None
 

@@ -44,9 +44,19 @@ def opening_tokens(tokenizer: ChatTokenizer | None, bos_token_id: int | None) ->
         if tokenizer is None:
             break
         try:
-            text = tokenizer.apply_chat_template(messages, tokenize=False, strftime_now=_DATE.strftime)
+            text = tokenizer.apply_chat_template(messages, tokenize=False, **_on_a_fixed_date(tokenizer))
             return list(tokenizer.encode(text[: text.index(_PLACE)], add_special_tokens=False))
         except Exception:
             # There is no template, or it refuses these messages, with an error of any type.
             continue
     return [] if bos_token_id is None else [bos_token_id]
+
+
+def _on_a_fixed_date(tokenizer: ChatTokenizer) -> dict[str, str]:
+    """A template takes no functions as variables, so a macro hides the one that tells the time."""
+    template = getattr(tokenizer, "chat_template", None)
+    if not isinstance(template, str) or "strftime_now" not in template:
+        return {}
+    fields = "".join(f" | replace('%{code}', '{_DATE:%{code}}')" for code in "aAbBdeFHmMSTyY")
+    macro = "{%- macro strftime_now(format) %}{{ format" + fields + " }}{% endmacro -%}"
+    return {"chat_template": macro + template}

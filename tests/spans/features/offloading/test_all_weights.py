@@ -50,7 +50,7 @@ def test_the_anchor_is_the_same_on_every_day():
             clock.now.return_value = datetime.datetime(2030, 1, day)
             anchors.append(anchor_tokens(tokenizer, None, 2048))
     assert anchors[0] == anchors[1]
-    assert tokenizer.decode(anchors[0]).startswith("Today is")
+    assert tokenizer.decode(anchors[0]).startswith("Today is 26 July 2024. User:")
 
 
 def test_data_parallel_ranks_that_share_their_experts_share_one_fingerprint(tiny, tmp_path):

@@ -149,12 +149,9 @@ class Offloading(Backing):
         self.loads.pop(source).close()
         source.fetch = Fetch.DONE
         if succeeded:
-            end, length = (
-                (source.first_block + num_blocks) * self._pool.block_size,
-                len(source.document.tokens),
-            )
-            source.was_offered = end >= length
-            self._sources.advance(source, min(end, length))
+            end = (source.first_block + num_blocks) * self._pool.block_size
+            # That offers it to the tiers again, which is how a folder hears of a use from RAM.
+            self._sources.advance(source, min(end, len(source.document.tokens)))
         if not source.ready:
             source.tier = Tier.POOL
         self._sources.release(source)
