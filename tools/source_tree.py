@@ -27,7 +27,7 @@ class SourceTree:
         file = self._file(module)
         found = Definition(module, _parse(file)) if file else None
         for name in attribute.split("."):
-            found = self._member(found, name) if found else None
+            found = (self._member(found, name) or _from_outside(found, name)) if found else None
         return found
 
     def definitions(self, module: str, attribute: str) -> list[Definition]:
@@ -114,6 +114,12 @@ class SourceTree:
         if submodule := self._file(f"{source}.{name}"):
             return Definition(f"{source}.{name}", _parse(submodule))
         return self.find(source, name) if self._file(source) else Definition(importer, node)
+
+
+def _from_outside(scope: Definition, name: str) -> Definition | None:
+    """What every class has, if only from a base in another package."""
+    is_inherited = isinstance(scope.node, ast.ClassDef) and hasattr(object, name)
+    return Definition(scope.module, ast.Pass()) if is_inherited else None
 
 
 class _Text(str):

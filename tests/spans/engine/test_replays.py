@@ -5,7 +5,8 @@ import pytest
 
 from benchmarks.trace import workloads
 from benchmarks.trace.prompts import Template
-from benchmarks.trace.replay import replay
+from benchmarks.trace.replay import Replay
+from tests.spans.helpers import environment
 
 
 def few_peaks(plan):
@@ -21,8 +22,8 @@ def template(tiny):
 
 
 def computed(tiny, mode, sent):
-    with replay(tiny("llama", chat=True), few_peaks, mode, 100_000) as engine:
-        return engine.send(sent)
+    with environment():
+        return Replay(tiny("llama", chat=True), few_peaks).computed(mode, sent, 100_000)
 
 
 def test_follow_ups_cost_no_more_as_the_history_grows(tiny, template):

@@ -44,7 +44,7 @@ def test_kernel_matches_torch_and_touches_nothing_else(dtype, monkeypatch):
     import torch
 
     from tests.spans.kv.layers import DEVICE, make_layers, rope
-    from vllm_patches.spans.kv import triton_splice
+    from vllm_patches.spans.kv import triton_caches, triton_splice
     from vllm_patches.spans.kv.moves import moves
     from vllm_patches.spans.kv.torch_splice import TorchSplicer
 
@@ -52,7 +52,7 @@ def test_kernel_matches_torch_and_touches_nothing_else(dtype, monkeypatch):
     if dtype == "float8_e4m3fnuz" and DEVICE.type == "cuda" and not torch.version.hip:
         pytest.skip("only AMD has this type")
     if as_bytes or DEVICE.type == "cpu":
-        monkeypatch.setattr(triton_splice, "_has_e4m3", lambda: not as_bytes)
+        monkeypatch.setattr(triton_caches, "_has_e4m3", lambda: not as_bytes)
     ropes = [rope(12, 1e4), rope(12, 1e4, True), rope(12, 1e6), rope(5, 1e4, True), rope(5, 1e4), rope(0, 1)]
     copies = [Copy(3, 30, 5, ([2, 1], [7, 8])), Copy(31, 41, 0, ([1], [8]))]
     (batch,) = moves([Step(([5, 3, 4], [4, 6, 5]), [], copies, False)], 16)
