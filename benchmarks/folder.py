@@ -1,6 +1,6 @@
 """A folder of spans: its limit, the cost of verifying its files, and listing a large catalogue.
 
-python -m benchmarks.folder [--folder DIR] [--model M]
+python -m benchmarks.folder limit verify list [--folder DIR] [--model M]
 """
 
 import argparse
@@ -89,6 +89,7 @@ def lists_in_linear_time(llm: Any) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="+", choices=["limit", "verify", "list"])
     parser.add_argument("--folder", help="on the disk to measure (default: the temporary folder)")
     parser.add_argument("--model", default=MODEL, help="whose spans are loaded")
     parser.add_argument("--rounds", type=int, default=25)
@@ -99,13 +100,17 @@ def main() -> int:
     ):
         root, met = Path(name), {}
         tiny = tiny_models.build("llama", root / "model")
-        with helpers.engine(tiny, {"VLLM_V1_SPANS_DISK_LIMIT": str(LIMIT)}, **on_disk(root / "limit")) as llm:
-            met["within the limit"] = keeps_to_its_limit(llm, root / "limit")
-        options = on_disk(root / "load", cpu_bytes_to_use=1 << 30) | {"kv_cache_memory_bytes": 1 << 30}
-        with helpers.engine(arguments.model, **options) as llm:
-            met["verifying adds at most 10%"] = verifying_is_cheap(llm, arguments.rounds)
-        with helpers.engine(tiny, {"VLLM_V1_SPANS_ROUTES": "1"}, **on_disk(root / "list")) as llm:
-            met["a linear list that stalls no step"] = lists_in_linear_time(llm)
+        if "limit" in arguments.parts:
+            settings = {"VLLM_V1_SPANS_DISK_LIMIT": str(LIMIT)}
+            with helpers.engine(tiny, settings, **on_disk(root / "limit")) as llm:
+                met["within the limit"] = keeps_to_its_limit(llm, root / "limit")
+        if "verify" in arguments.parts:
+            options = on_disk(root / "load", cpu_bytes_to_use=1 << 30) | {"kv_cache_memory_bytes": 1 << 30}
+            with helpers.engine(arguments.model, **options) as llm:
+                met["verifying adds at most 10%"] = verifying_is_cheap(llm, arguments.rounds)
+        if "list" in arguments.parts:
+            with helpers.engine(tiny, {"VLLM_V1_SPANS_ROUTES": "1"}, **on_disk(root / "list")) as llm:
+                met["a linear list that stalls no step"] = lists_in_linear_time(llm)
     print(*(f"{target}: {'met' if passed else 'MISSED'}" for target, passed in met.items()), sep="\n")
     return int(not all(met.values()))
 

@@ -19,6 +19,8 @@ _LEAST_ADVANTAGE = 0.25
 _MORE_LOAD, _TIMES_THE_LOAD = 4, 1.25
 # Of the latest requests, a rank may have this multiple of an even share, and this many more.
 _LATEST, _TIMES_THE_SHARE, _MORE_REQUESTS = 512, 1.2, 6
+# A conversation that has this many of the very latest is hot, and keeps to a closer share of those.
+_HOT, _VERY_LATEST, _TIMES_THE_SHARE_IF_HOT = 12, 64, 1.15
 
 
 class Prompt(NamedTuple):
@@ -43,6 +45,7 @@ class Ranks:
         self.count = count
         self._sent: list[LRUCache[int, bool]] = [LRUCache(_REMEMBERED_PIECES) for _ in range(count)]
         self._latest: deque[int] = deque(maxlen=_LATEST)
+        self._very_latest: deque[tuple[int, int]] = deque(maxlen=_VERY_LATEST)
 
     def choose(self, prompt: Prompt, loads: Sequence[float]) -> int | None:
         """None leaves it to vLLM."""
@@ -52,6 +55,10 @@ class Ranks:
         most_load = _TIMES_THE_LOAD * min(loads) + _MORE_LOAD
         most_requests = _TIMES_THE_SHARE * len(self._latest) / self.count + _MORE_REQUESTS
         best_first = sorted(range(self.count), key=lambda rank: (-worth[rank], loads[rank]))
+        keys, ranks = zip(*self._very_latest, strict=True) if self._very_latest else ((), ())
+        if keys.count(hash(prompt.key)) >= _HOT:
+            most = _TIMES_THE_SHARE_IF_HOT * len(ranks) / self.count
+            best_first = [rank for rank in best_first if ranks.count(rank) <= most]
         fitting = (
             rank
             for rank in best_first
@@ -62,3 +69,4 @@ class Ranks:
     def sent(self, prompt: Prompt, rank: int) -> None:
         self._sent[rank].update(dict.fromkeys(prompt.pieces, True))
         self._latest.append(rank)
+        self._very_latest.append((hash(prompt.key), rank))

@@ -10,7 +10,7 @@ def add(register, span_id, time=1.0, pin=False, teach=False):
 
 
 def listed(register):
-    return [row.id for row in register.page("the salt", "", 100, b"m")]
+    return [row.id for row in register.page("the salt", "", "", 100, b"m")]
 
 
 def test_tokens_and_salt_are_kept_only_while_they_are_needed(tmp_path):

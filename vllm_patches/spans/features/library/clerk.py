@@ -58,7 +58,7 @@ class Clerk:
     def page(self, salt: str | None, after: str, own: dict[str, Any], count: int) -> dict[str, object]:
         """Adds what the register knows to a page of the engine's `own`."""
         self.enter_uses()
-        rows = self.register.page(salt, after, count, self._model)
+        rows = self.register.page(salt, after, own["last"], count, self._model)
         last = min(filter(None, [own["last"], rows[-1].id if len(rows) == count else ""]), default="")
         by_id, shown = {row.id: row for row in rows}, {one["id"]: one for one in own["data"]}
         ids = sorted(one for one in by_id.keys() | shown.keys() if not last or one <= last)

@@ -152,13 +152,15 @@ class Register:
     def forget_copies(self, span_id: str) -> None:
         self._database.write(lambda one: one.execute("DELETE FROM copies WHERE id = ?", [span_id]).rowcount)
 
-    def page(self, salt: str | None, after: str, count: int, model: bytes) -> list[Listed]:
+    def page(self, salt: str | None, after: str, last: str, count: int, model: bytes) -> list[Listed]:
+        """Up to the id `last`, if there is one."""
         query = (
-            "SELECT id FROM documents WHERE owner = ? AND id > ? AND last_used > removed ORDER BY id LIMIT ?"
+            "SELECT id FROM documents WHERE owner = ? AND id > ? AND id <= ? AND last_used > removed "
+            "ORDER BY id LIMIT ?"
         )
 
         def work(connection: Connection) -> list[Listed]:
-            ids = connection.execute(query, [_owner(salt), after, count]).fetchall()
+            ids = connection.execute(query, [_owner(salt), after, last or "\U0010ffff", count]).fetchall()
             return [_listed(connection, span_id, model) for (span_id,) in ids]
 
         return self._database.read(work)

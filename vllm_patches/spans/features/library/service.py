@@ -29,7 +29,8 @@ from vllm_patches.spans.features.library.removals import Removals
 from vllm_patches.spans.features.library.updater import CatalogueUpdater
 
 # The most entries in one answer, so that a long list does not hold up the engine's steps.
-PAGE = 256
+# A page holds up the next step, and looking for a document in RAM means hashing it.
+PAGE, _PAGE_TOKENS = 32, 16384
 
 Description = dict[str, object]
 
@@ -144,10 +145,15 @@ class Library:
     def page(self, salt: str | None, after: str, with_absent: bool = False) -> dict[str, object]:
         """Some of a salt's documents, by id. `last` is the next page's `after`, or empty if there is none."""
         self._catalogue.refresh()
-        entries = self._catalogue.page(salt, after, PAGE)
-        shown = (self._describe(entry) for entry in entries if entry not in self.removals.pending)
-        data = [one for one in shown if with_absent or one["place"] or one["pinned"]]
-        return {"data": data, "last": entries[-1].id if len(entries) == PAGE else ""}
+        entries, data = self._catalogue.page(salt, after, PAGE), []
+        num_tokens = 0
+        for number, entry in enumerate(entries, 1):
+            if entry not in self.removals.pending:
+                shown = self._describe(entry)
+                data += [shown] * bool(with_absent or shown["place"] or shown["pinned"])
+            if number == PAGE or (num_tokens := num_tokens + entry.length) > _PAGE_TOKENS:
+                return {"data": data, "last": entry.id}
+        return {"data": data, "last": ""}
 
     def unpin(self, entry_id: str) -> bool:
         if entry := self._catalogue.entries.get(entry_id):

@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ from vllm_patches.spans.hooks.engine.database import DISK_ERRORS, repeat
 from vllm_patches.spans.interfaces import Original
 
 _UPKEEP_SECONDS, _SECONDS_BETWEEN_WARNINGS = 1.0, 600
+# Unlike vLLM's compiled reader, ours waits for the GIL after each call to the system. So many wait at once.
+_NUM_READERS = 16
 # By the beginning of their files' paths.
 _folders: "weakref.WeakValueDictionary[str, Folder]" = weakref.WeakValueDictionary()
 
@@ -36,6 +39,8 @@ class Folder:
         self.ledger = Ledger(os.path.dirname(mapper.base_path), limit)
         self._warned: TTLCache[str, bool] = TTLCache(8, _SECONDS_BETWEEN_WARNINGS)
         self._lock, self._stop = threading.Lock(), threading.Event()
+        self._readers = futures.ThreadPoolExecutor(_NUM_READERS, "span-cache-reader")
+        self._of_thread = threading.local()
         _folders[mapper.base_path] = self
         if self.is_writable:
             repeat(self._upkeep, _UPKEEP_SECONDS, self._stop)
@@ -43,6 +48,7 @@ class Folder:
     def shut_down(self, original: Original) -> None:
         self._stop.set()
         original()
+        self._readers.shutdown()
         self.ledger.enter_uses()
 
     def used(self, keys: Sequence[bytes]) -> None:
@@ -61,27 +67,34 @@ class Folder:
         return num_removed, sum(map(os.path.exists, paths))
 
     def load(self, paths: Sequence[str], blocks: Sequence[memoryview], is_direct: bool) -> None:
-        unsealed = {}
-        with files.new_page() as page:
-            for number, (path, block) in enumerate(zip(paths, blocks, strict=True)):
-                try:
-                    if not files.read(path, block, page, is_direct):
-                        unsealed[path] = block
-                except OSError as error:
-                    if isinstance(error, files.Damaged):
-                        self._report("damaged_files", "%s is damaged, and its span is computed again", path)
-                        self._delete(path)
-                    # vLLM keeps the blocks before this one.
-                    vars(error)["num_succeeded"] = number
-                    raise
+        pairs, unsealed = list(zip(paths, blocks, strict=True)), {}
+        reads = [self._readers.submit(self._read, path, block, is_direct) for path, block in pairs]
+        futures.wait(reads)
+        for number, ((path, block), read) in enumerate(zip(pairs, reads, strict=True)):
+            if error := read.exception():
+                # vLLM keeps the blocks before this one.
+                vars(error)["num_succeeded"] = number
+                raise error
+            if not read.result():
+                unsealed[path] = block
         if unsealed and self.is_writable:
             self._write(list(unsealed), list(unsealed.values()), is_direct)
 
     def store(self, paths: Sequence[str], blocks: Sequence[memoryview], is_direct: bool) -> int:
-        """Returns how many it wrote. A load stops at a missing file, so those behind it are unchecked."""
+        """Returns how many it wrote. Files behind a missing one may never have been checked."""
         is_there = (files.is_there(path, self.block_bytes) for path in paths)
         first = next((number for number, found in enumerate(is_there) if not found), len(paths))
         return self._write(paths[first:], blocks[first:], is_direct) if paths[first:] else 0
+
+    def _read(self, path: str, block: memoryview, is_direct: bool) -> bool:
+        if not hasattr(self._of_thread, "page"):
+            self._of_thread.page = files.new_page()
+        try:
+            return files.read(path, block, self._of_thread.page, is_direct)
+        except files.Damaged:
+            self._report("damaged_files", "%s is damaged, and its span is computed again", path)
+            self._delete(path)
+            raise
 
     def _write(self, paths: Sequence[str], blocks: Sequence[memoryview], is_direct: bool) -> int:
         try:
