@@ -46,7 +46,8 @@ def configure(model: str, options: dict[str, Any]) -> Any:
         "max_num_seqs": 256,
     }
     arguments = EngineArgs(model, block_size=BLOCK_SIZE, language_model_only=True, **fixed | options)
-    if arguments.create_model_config().has_inner_state or arguments.create_model_config().is_hybrid:
+    model_config = arguments.create_model_config()
+    if model_config.is_attention_free or model_config.is_hybrid:
         raise CannotEstimate(f"The span cache steps aside for this model. {FallbackReason.MAMBA.description}")
     config = arguments.create_engine_config()
     if obstacle := next(support.in_config(config), None):
