@@ -3,7 +3,10 @@
 import asyncio
 import functools
 import re
+from array import array
 from typing import Any
+
+from cachetools import LRUCache, cached
 
 from vllm_patches.spans.hooks.frontend import endpoints, inputs
 from vllm_patches.spans.prompt import markers
@@ -11,6 +14,7 @@ from vllm_patches.traffic import log
 from vllm_patches.traffic.log import Line, Unusable
 from vllm_patches.traffic.simulation import Sent
 
+_REMEMBERED_TOKENS = 1 << 22
 _MEDIA = re.compile(r"image|video|audio|file|document|embeds")
 # The keys that decide a prompt. vLLM would refuse some others that another provider took.
 _KEYS = (
@@ -28,6 +32,7 @@ class Renderer:
 
         base, self._loop = renderer_from_config(config), asyncio.new_event_loop()
         self.tokenizer = base.tokenizer
+        _remember_documents(self.tokenizer)
         self._online = OnlineRenderer(config.model_config, base, request_logger=None)
         merges = AnthropicServingMessages._should_merge_inline_system(self._online)
         self._to_chat = functools.partial(
@@ -91,6 +96,15 @@ class Renderer:
             else [result.engine_input]
         )
         return prompts, request.vllm_xargs or {}
+
+
+def _remember_documents(tokenizer: Any) -> None:
+    """A server tokenises them again for each request, so that no tenant can time what another has sent."""
+    encode = tokenizer.encode
+    packed = cached(LRUCache(_REMEMBERED_TOKENS, len))(
+        lambda *args, **keys: array("i", encode(*args, **keys))
+    )
+    tokenizer.encode = lambda *args, **keys: packed(*args, **keys).tolist()
 
 
 def _cause(error: Exception) -> str:

@@ -1,6 +1,7 @@
 """A process for each mode, so that a log is rendered once and simulated on all cores."""
 
 import contextlib
+import gc
 import multiprocessing
 import signal
 from collections import Counter
@@ -19,6 +20,9 @@ class Simulators(contextlib.AbstractContextManager["Simulators"]):
     """Start them before any thread, since they are forked."""
 
     def __init__(self, config: Any) -> None:
+        # vLLM's modules would be walked again and again, in search of garbage.
+        gc.freeze()
+        gc.set_threshold(100_000)
         context = multiprocessing.get_context("fork")
         self._pipes, self._processes = [], []
         for mode in MODES:

@@ -59,7 +59,6 @@ def simulate(
     config: Any, mode: str, pool_tokens: int, scores: Callable[[Plan], np.ndarray] | None = None
 ) -> Simulation:
     """Without `scores`, each probe ends in the usual repair."""
-    from vllm.utils.hashing import sha256
     from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -73,11 +72,15 @@ def simulate(
     if mode != STOCK:
         probes = _attach(scheduler, mode).planner.probes
         probes.choose_gaps = probes.choose_gaps if scores else usual_gaps
-    init_none_hash(sha256)
-    hasher = get_request_block_hasher(BLOCK_SIZE, sha256)
+    init_none_hash(_quick_hash)
+    hasher = get_request_block_hasher(BLOCK_SIZE, _quick_hash)
     return Simulation(
         scheduler, hasher, scores or (lambda plan: np.zeros(plan.num_prompt_tokens, np.float32))
     )
+
+
+def _quick_hash(block: object) -> bytes:
+    return hash(block).to_bytes(8, "little", signed=True) * 4
 
 
 def _attach(scheduler: Any, mode: str) -> Any:

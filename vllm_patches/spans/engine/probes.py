@@ -3,6 +3,7 @@
 import itertools
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import numpy as np
 from cachetools import LRUCache
@@ -92,7 +93,9 @@ class Probes:
             self._stats.record_failed_probe(state)
             return everything
         if stage.key not in self._remembered:
-            gaps = self.choose_gaps(stage.probe, scores.tolist(), plan.earlier_stretches, plan.unrepaired)
+            gaps = self.choose_gaps(
+                stage.probe, cast(Sequence[float], scores), plan.earlier_stretches, plan.unrepaired
+            )
             self._remembered[stage.key] = everything if gaps is None else gaps
         return self._remembered[stage.key]
 

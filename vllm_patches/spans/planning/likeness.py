@@ -30,7 +30,9 @@ def are_distinct(token_ids: Sequence[int], spans: Sequence[Interval]) -> list[bo
     owners = np.full(count, len(spans), np.uint64)
     for number, (start, end) in enumerate(spans):
         owners[start:end] = number
-    owned = np.unique(phrases << bits | owners)
+    # Several times as fast as `np.unique`, which hashes.
+    owned = np.sort(phrases << bits | owners)
+    owned = owned[np.r_[True, owned[1:] != owned[:-1]][: len(owned)]]
     phrases, owners = owned >> bits, owned - (owned >> bits << bits)
     repeats = phrases[1:] == phrases[:-1]
     is_shared = (np.r_[False, repeats] | np.r_[repeats, False])[: len(owned)]

@@ -4,7 +4,8 @@ Of a truncated prompt's text, little more is tokenised than was kept.
 """
 
 import bisect
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 
 from vllm_patches.spans.prompt.fences import Place
 from vllm_patches.spans.prompt.markers import MAX_SPANS, Marked
@@ -19,6 +20,8 @@ from vllm_patches.spans.prompt.truncation import Side
 
 # How many tokens at either end of a text may change when other text is put beside it.
 _EDGE = 8
+# Looking for a document reads the whole prompt, so only this many are looked for.
+_MOST_SEARCHED = 64
 
 
 def by_place(
@@ -36,6 +39,11 @@ def by_place(
     """
     if not (places or texts) or not prompt:
         return []
+    encode = functools.cache(lambda start, end: tokenizer.encode(text[start:end], add_special_tokens=False))
+    if not truncated_side and len(texts) <= len(places) <= _MOST_SEARCHED:
+        documents = (encode(place.start, place.end) for place in places)
+        if found := _where_each_stands_once(prompt, documents):
+            return found
     tokens, offsets = _tokenize_kept_end(tokenizer, text, len(prompt), truncated_side)
     # tokens[i] is prompt[i + shift].
     shift = len(prompt) - len(tokens) if truncated_side == "left" else _shift_from_start(prompt, tokens)
@@ -45,7 +53,7 @@ def by_place(
         start, end = max(place.start, kept[0][0]), min(place.end, kept[-1][1])
         if start >= end:
             continue
-        document = tokenizer.encode(text[start:end], add_special_tokens=False)
+        document = encode(start, end)
         low = bisect.bisect_right(offsets, start, key=lambda offset: offset[1]) + shift
         high = bisect.bisect_left(offsets, end, key=lambda offset: offset[0]) + shift
         spans += _matching_run(prompt, max(low, spans[-1].end if spans else 0), high, document)
@@ -112,6 +120,21 @@ def by_order(
     return spans
 
 
+def _where_each_stands_once(prompt: list[int], documents: Iterable[list[int]]) -> list[Marked]:
+    """Empty unless all do, and in their order. That spares tokenising the prompt again for its offsets."""
+    haystack = "".join(map(chr, prompt))
+    spans: list[Marked] = []
+    for document in documents:
+        middle, after = "".join(map(chr, document[_EDGE:-_EDGE])), spans[-1].end if spans else 0
+        if not middle or (found := haystack.find(middle)) < after or haystack.find(middle, found + 1) >= 0:
+            return []
+        first = found - _EDGE
+        spans += _matching_run(prompt, max(first, after), first + len(document), document)
+        if not spans or spans[-1].end < found + len(middle):
+            return []
+    return spans
+
+
 def _num_tokens(spans: Sequence[Marked]) -> int:
     return sum(span.end - span.start for span in spans)
 
@@ -169,4 +192,6 @@ def _matching_run(prompt: list[int], low: int, high: int, document: list[int]) -
 
 
 def _common_length(one: list[int], other: list[int]) -> int:
+    if one[:-_EDGE] == other[:-_EDGE] and len(one) > _EDGE:
+        return len(one) - _EDGE + _common_length(one[-_EDGE:], other[-_EDGE:])
     return bisect.bisect_left(range(len(one)), True, key=lambda last: one[: last + 1] != other[: last + 1])
