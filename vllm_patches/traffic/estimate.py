@@ -57,10 +57,13 @@ class Estimate:
     reasons: dict[str, dict[str, int]] = field(default_factory=dict)
     curve: dict[int, dict[str, int]] = field(default_factory=dict)
     curve_requests: int = 0
+    first_computed: dict[str, list[int]] = field(default_factory=lambda: {mode: [] for mode in MODES})
 
     def add(self, batch: Batch, results: dict[str, Result]) -> None:
         for mode, (computed, reasons) in results.items():
             self.computed_tokens[mode] += sum(computed)
+            if len(self.first_computed[mode]) < self.curve_requests:
+                self.first_computed[mode] += computed
             if mode != STOCK:
                 self.reasons[mode] = dict(reasons.most_common())
                 for (line, _), tokens, on_stock in zip(batch, computed, results[STOCK][0], strict=True):
@@ -100,6 +103,7 @@ def _rendered(
         for sent in prompts:
             if found.prompt_tokens < CURVE_TOKENS:
                 sample.append(sent)
+                found.curve_requests += 1
             found.requests, found.prompt_tokens = (
                 found.requests + 1,
                 found.prompt_tokens + len(sent.token_ids),
@@ -112,11 +116,10 @@ def _rendered(
 
 
 def _draw_curve(found: Estimate, sample: Sequence[Sent], simulators: Simulators) -> None:
-    found.curve_requests = len(sample)
     sizes = [round(share * found.pool_tokens) for share in _CURVE_SHARES]
     for size in tqdm(sizes, "other sizes of cache", leave=False, disable=None):
-        if size == found.pool_tokens and len(sample) == found.requests:
-            found.curve[size] = found.computed_tokens
+        if size == found.pool_tokens:
+            found.curve[size] = {mode: sum(found.first_computed[mode][: len(sample)]) for mode in MODES}
         elif sample and all(_fits(one, size) for one in sample):
             simulators.send(sample, size)
             found.curve[size] = {mode: sum(computed) for mode, (computed, _) in simulators.receive().items()}

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import re
 from array import array
+from collections.abc import Callable
 from typing import Any
 
 from cachetools import LRUCache, cached
@@ -24,13 +25,22 @@ _KEYS = (
 )
 
 
+class _WithoutThreads(asyncio.SelectorEventLoop):
+    """With one request at a time, handing its work to a thread only takes longer."""
+
+    def run_in_executor(self, executor: object, func: Callable[..., Any], *args: Any) -> Any:
+        future = self.create_future()
+        future.set_result(func(*args))
+        return future
+
+
 class Renderer:
     def __init__(self, config: Any) -> None:
         from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
         from vllm.renderers import renderer_from_config
         from vllm.renderers.online_renderer import OnlineRenderer
 
-        base, self._loop = renderer_from_config(config), asyncio.new_event_loop()
+        base, self._loop = renderer_from_config(config), _WithoutThreads()
         self.tokenizer = base.tokenizer
         _remember_documents(self.tokenizer)
         self._online = OnlineRenderer(config.model_config, base, request_logger=None)
@@ -58,7 +68,7 @@ class Renderer:
         salt, off = ascii((body.get("model"), body.get("cache_salt"))), markers.is_turned_off(extra_args)
         return [
             Sent(
-                prompt["prompt_token_ids"],
+                array("i", prompt["prompt_token_ids"]),
                 {markers.SWITCH: False} if off else markers.write(one) if one else None,
                 salt,
             )

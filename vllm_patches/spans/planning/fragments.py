@@ -5,6 +5,7 @@ the other way, however much is repaired.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 from vllm_patches.spans.planning.intervals import Interval
 
@@ -20,7 +21,8 @@ def is_in_fragments(token_ids: Sequence[int], spans: Sequence[Interval], decode:
         for start, middle, end in middles
     ]
     try:
-        return sum(len(decode(sample)) for sample in samples) < sum(map(len, samples))
+        num_tokens = sum(map(len, samples))
+        return all(count < num_tokens for count in accumulate(len(decode(sample)) for sample in samples))
     except Exception:
         # A vocabulary can have unused ids, for which tokenizers raise errors of any type.
         return False

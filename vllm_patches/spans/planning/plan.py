@@ -120,10 +120,8 @@ class Plan:
             segments += without(stage.segments, gaps)
             restarts[stage.start // block_size] = signature
             revisions |= dict.fromkeys(revised_blocks(stage, gaps, block_size), signature)
-        if self.stage:
-            # A probe must compute its question, and its blocks will be written again. So it finds none.
-            segments += self.stage.segments
-            restarts[self.stage.start // block_size] = b"probe" + self.stage.key
+        # A probe must compute its question, and its blocks will be written again. So it finds none.
+        first_unpublished = self.stage.start // block_size if self.stage else None
         lookahead = self.num_hash_lookahead_tokens
         return ApproximateHasher(
             segments,
@@ -135,6 +133,7 @@ class Plan:
             self.is_shared,
             restarts,
             revisions,
+            first_unpublished,
         )
 
     def with_cached(self, cached: Sequence[CachedSegment]) -> "Plan":
