@@ -15,7 +15,6 @@ HASH_SUFFIX = b"spanblck"
 # In its place for a request's block that holds nothing but spliced KV.
 EXPENDABLE_SUFFIX = b"spanxpnd"
 _DIGEST_BYTES = 32 - len(HASH_SUFFIX)
-_NOWHERE = bytes(_DIGEST_BYTES) + HASH_SUFFIX
 
 
 def is_expendable_hash(block_hash: bytes) -> bool:
@@ -84,7 +83,7 @@ class ApproximateHasher:
 
     By a block's index, `restarts` has what stands for the hash before it, where a stage begins. `revisions`
     has the signature of the last repair that wrote it again, which changes no other block's hash.
-    Blocks from `first_unpublished` on are only looked for, in vain, so one hash does for them all.
+    `probed` is the first block of a probe, and its stage's key. No block from there on is ever published.
     """
 
     def __init__(
@@ -98,10 +97,10 @@ class ApproximateHasher:
         is_shared: bool = False,
         restarts: Mapping[int, bytes] | None = None,
         revisions: Mapping[int, bytes] | None = None,
-        first_unpublished: int | None = None,
+        probed: tuple[int, bytes] | None = None,
     ) -> None:
         # As in vLLM's hashes, a block waits for and covers the later tokens that a drafter's KV depends on.
-        self._lookahead, self._first_unpublished = num_lookahead_tokens, first_unpublished
+        self._lookahead, self._probed = num_lookahead_tokens, probed
         # With shared blocks, which tokens a block holds depends on where their segment ends.
         self._is_shared = is_shared
         self._media, self._restarts, self._revisions = media, restarts or {}, revisions or {}
@@ -119,8 +118,9 @@ class ApproximateHasher:
         hashes: list[bytes] = []
         starts = range(first, request.num_tokens - self._lookahead - size + 1, size)
         for start in starts:
-            if self._first_unpublished is not None and start >= self._first_unpublished * size:
-                return hashes + [_NOWHERE] * (len(starts) - len(hashes))
+            if self._probed and start >= self._probed[0] * size:
+                key = self._probed[1][: _DIGEST_BYTES - 8]
+                return hashes + [b"%s%08x%s" % (key, one, HASH_SUFFIX) for one in starts[len(hashes) :]]
             end, num_spliced = start + size, 0
             covered = tokens[start - first : end - first + self._lookahead]
             digest = sha256(b"spliced" + self._restarts.get(start // size, parent) + covered.tobytes())

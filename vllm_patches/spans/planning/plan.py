@@ -121,7 +121,7 @@ class Plan:
             restarts[stage.start // block_size] = signature
             revisions |= dict.fromkeys(revised_blocks(stage, gaps, block_size), signature)
         # A probe must compute its question, and its blocks will be written again. So it finds none.
-        first_unpublished = self.stage.start // block_size if self.stage else None
+        probed = (self.stage.start // block_size, self.stage.key) if self.stage else None
         lookahead = self.num_hash_lookahead_tokens
         return ApproximateHasher(
             segments,
@@ -133,7 +133,7 @@ class Plan:
             self.is_shared,
             restarts,
             revisions,
-            first_unpublished,
+            probed,
         )
 
     def with_cached(self, cached: Sequence[CachedSegment]) -> "Plan":
