@@ -15,7 +15,8 @@ def test_promise_2_span_kv_is_never_saved_as_an_exact_requests(tiny, reference, 
     first, second = (Case.of(text(seed, 5), doc(1, 100), text(5, 12)) for seed in (2, 3))
     with engine(tiny("llama"), **OPTIONS) as llm, slow_copies(0) as copies:
         if is_stored:
-            first.run(llm, 0)
+            # Twice, or the full pool would drop it first.
+            first.run(llm, 0), Case.of(text(4, 5), doc(1, 100), text(5, 12)).run(llm, 0)
         copies.delay = 10**6
         plain.run(llm, marked=False, max_tokens=1)
         spliced = second.run(llm, 0)
