@@ -197,3 +197,8 @@ def difference(one, other):
 def feature(scheduler, name):
     """The feature's listener in a scheduler's engine."""
     return scheduler.span_cache.features[name]
+
+
+def last_plan(log):
+    """The debug line that maps the latest request."""
+    return next(line for line in reversed(log) if "prefix hit" in line)

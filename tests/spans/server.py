@@ -46,7 +46,8 @@ def free_port():
 
 
 @contextlib.contextmanager
-def serve(model, log, *arguments, **variables):
+def serve(model, log, *arguments, spawns=False, **variables):
+    """Unless it `spawns` its engines, as it would by itself, it forks them and starts in half the time."""
     port = free_port()
     command = [str(Path(sys.executable).with_name("vllm")), "serve", model, "--served-model-name=model"]
     command += ["--host=127.0.0.1", f"--port={port}", "--dtype=float32"]
@@ -56,6 +57,7 @@ def serve(model, log, *arguments, **variables):
     if "VLLM_V1_SPANS_ENABLED" not in variables:
         env["VLLM_PATCHES_SPAN_CACHE"] = "1"
     env |= gpu.ENVIRONMENT if gpu.enabled else {"VLLM_PATCHES_CPU_PLATFORM": "1"}
+    env |= {} if spawns or gpu.enabled else {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
     env |= {"VLLM_SERVER_DEV_MODE": "1", **variables}
     if env.get("VLLM_V1_SPANS_ENABLED") != "0" and needs_less_effort(model, [*env, *arguments]):
         command.append(f'--gap-policy-config={{"effort": {EFFORT}}}')

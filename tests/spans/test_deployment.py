@@ -52,7 +52,7 @@ def servers(tiny, folder):
     }
     variables |= {"VLLM_V1_SPANS_ROLLOUT": "1", "VLLM_V1_SPANS_AUDIT": "0", "VLLM_V1_SPANS_DEBUG": "1"}
     with (
-        serve(model, folder / "first.log", *arguments, **variables) as first,
+        serve(model, folder / "first.log", *arguments, spawns=True, **variables) as first,
         serve(model, folder / "second.log", *arguments, **variables) as second,
     ):
         yield first, second

@@ -10,6 +10,7 @@ from tests.spans.helpers import (
     difference,
     doc,
     engine,
+    last_plan,
     passes,
     run_all,
     scheduler_of,
@@ -210,7 +211,7 @@ def test_a_later_turn_whose_copies_are_evicted_computes_only_what_is_new(llm, re
     manager = scheduler_of(llm).kv_cache_manager
     manager.evict_blocks({block.block_id for block in filter(is_copy, manager.block_pool.blocks)})
     output = Case([*CASE.tokens, *answer, *QUESTION], CASE.spans).run(llm, 32)
-    assert log[-1].endswith(
+    assert last_plan(log).endswith(
         "prefix hit 64, spliced 64-123 155-200 237-295, cached 123-155 200-237 295-336, recomputed 336-353"
     )
     assert output.num_cached_tokens == 336
@@ -249,6 +250,6 @@ def test_n_greater_than_one_splices_once(llm, reference):
 
 def test_the_log_maps_each_request(llm, log):
     CASE.run(llm, 32)
-    assert log[-1].endswith(
+    assert last_plan(log).endswith(
         "prefix hit 0, spliced 55-123 155-200 237-295, recomputed 0-55 123-155 200-237 295-304"
     )

@@ -68,13 +68,13 @@ def check_that_moved_documents_are_reused(server, headers=None):
 
 
 def test_the_readmes_command_reuses_moved_documents(model, witness, tmp_path):
-    with serve(model, tmp_path / "log", **witness) as server:
+    with serve(model, tmp_path / "log", spawns=True, **witness) as server:
         check_that_only_the_plugin_imported_the_package(tmp_path, engines=1)
         check_that_moved_documents_are_reused(server)
 
 
 def test_each_of_two_data_parallel_ranks_reuses_moved_documents(model, witness, tmp_path):
-    with serve(model, tmp_path / "log", "--data-parallel-size=2", **witness) as server:
+    with serve(model, tmp_path / "log", "--data-parallel-size=2", spawns=True, **witness) as server:
         check_that_only_the_plugin_imported_the_package(tmp_path, engines=2)
         for rank in "01":
             check_that_moved_documents_are_reused(server, {"X-data-parallel-rank": rank})

@@ -62,7 +62,7 @@ def server(tiny, tmp_path_factory):
     variables["VLLM_V1_SPANS_ROUTES"] = "1"
     log = tmp_path_factory.mktemp("server") / "log"
     with serve(
-        tiny("llama", chat=True), log, *arguments, VLLM_LOG_STATS_INTERVAL="1", **variables
+        tiny("llama", chat=True), log, *arguments, spawns=True, VLLM_LOG_STATS_INTERVAL="1", **variables
     ) as running:
         yield running
 

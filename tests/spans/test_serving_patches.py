@@ -49,7 +49,7 @@ def server(request, model, tmp_path_factory):
     variables |= {"VLLM_PATCHES_SPAN_CACHE": str(int(is_on)), "VLLM_PATCHES_STRICT": "1"}
     variables |= {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} | ({"VLLM_V1_SPANS_ROUTES": "1"} if is_on else {})
     with (
-        serve(model, log, *ARGUMENTS, **variables) as running,
+        serve(model, log, *ARGUMENTS, spawns=is_on, **variables) as running,
         httpx.Client(base_url=running.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120) as http,
     ):
         yield SimpleNamespace(is_on=is_on, url=running.url, http=http, log=log, metric=running.metric)

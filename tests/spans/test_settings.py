@@ -162,4 +162,4 @@ def test_promise_8_a_wrong_rotation_fails_the_self_check_and_strict_mode_stops(t
 def test_an_engine_behind_the_rust_front_end_says_what_will_not_work(tiny, log):
     with engine(tiny("llama"), {"VLLM_USE_RUST_FRONTEND": "1"}):
         (warning,) = (line for line in log if line.startswith("WARNING"))
-    assert "cache_span has no effect" in warning
+    assert "cache_span, automatic marking and the preload have no effect" in warning

@@ -77,7 +77,7 @@ def test_without_every_target_but_the_cores_documents_are_still_reused(tiny, ref
     # The policy's arguments are gone too, so it is given as they would pass it on.
     policy = {"span_cache_gap_policy": {"config": {"effort": EFFORT}}}
     with renamed(*gone), engine(tiny("llama"), additional_config=policy) as llm:
-        assert set(scheduler_of(llm).span_cache.features) == set()
+        assert set(scheduler_of(llm).span_cache.features) == {"rollout"}
         CASE.run(llm, salt="stored")
         moved = type(CASE)([9, *CASE.tokens[1:]], CASE.spans)
         output = moved.run(llm, salt="stored")

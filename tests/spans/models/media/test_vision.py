@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.spans.features.audit.test_audit import audited, idle
-from tests.spans.helpers import Case, counter, difference, doc, engine, scheduler_of, text
+from tests.spans.helpers import Case, counter, difference, doc, engine, last_plan, scheduler_of, text
 from tests.spans.offloading import RAM, empty_the_pool, run_counting
 from tests.spans.test_models import NEAR, far
 from tests.spans.test_query_aware import DEBUG, chosen_by, repaired
@@ -135,7 +135,7 @@ class TestEachFamily:
         pool = scheduler_of(llm).kv_cache_manager.block_pool
         pool.evict_blocks({block.block_id for block in pool.blocks if is_copy(block)})
         output = case.run(llm, 8)
-        assert ", cached " in log[-1]
+        assert ", cached " in last_plan(log)
         assert case.error(reference, output, 8) < 1e-3
 
     def test_query_aware_chooses_for_each_image_what_the_reference_does(self, llm, reference, log):
