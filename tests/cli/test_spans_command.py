@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 import threading
 import tracemalloc
@@ -287,3 +288,7 @@ def test_the_admin_key_is_sent_before_the_inference_key(monkeypatch):
         lambda path, headers, body: sent.append(headers["Authorization"]) or (200, {"data": []})
     ) as url:
         assert (main(["spans", "list", "--url", url]), sent) == (0, ["Bearer admin"])
+        done = subprocess.run(
+            [sys.executable, "-m", "vllm_patches", "spans", "list", "--url", url], capture_output=True
+        )
+    assert (done.returncode, b"WARNING" in done.stderr) == (0, False)

@@ -152,7 +152,8 @@ def _configuration_of(patch: Patch, toggle: bool | None) -> Configuration:
     if any(setting.read() for setting in patch.implied_by):
         return Configuration(asked_for=True, values=values)
     if not patch.default:
-        ignored = tuple(setting.name for setting in patch.settings if setting.text() and setting.read())
+        given = (setting for setting in patch.settings if setting.text() and setting.read())
+        ignored = tuple(setting.name for setting in given if not setting.clients_read_too)
         return Configuration(f"off by default; set {patch.toggle}=1 to use it", ignored=ignored)
     if not callable(patch.default):
         return Configuration(values=values)

@@ -17,11 +17,15 @@ class SettingError(ValueError):
 
 @dataclass(frozen=True)
 class Setting(Generic[T]):
-    """One variable. `parse` raises ValueError with what it accepts, worded to follow "expected"."""
+    """One variable. `parse` raises ValueError with what it accepts, worded to follow "expected".
+
+    One that `clients_read_too` draws no warning in a process whose patch is off.
+    """
 
     name: str
     parse: Callable[[str], T]
     default: T
+    clients_read_too: bool = False
 
     def text(self) -> str:
         """The value without the spaces and quotes that env files leave. Empty means unset."""

@@ -28,7 +28,7 @@ _KEYS = (
 class _WithoutThreads(asyncio.SelectorEventLoop):
     """With one request at a time, handing its work to a thread only takes longer."""
 
-    def run_in_executor(self, executor: object, func: Callable[..., Any], *args: Any) -> Any:
+    def run_in_executor(self, executor: object, func: Callable[..., Any], *args: Any) -> Any:  # type: ignore
         future = self.create_future()
         future.set_result(func(*args))
         return future

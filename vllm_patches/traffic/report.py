@@ -73,13 +73,14 @@ def _totals(found: Estimate) -> Iterator[str]:
     for mode, dearer in found.dearer.items():
         lines = ", ".join(str(line) for _, line in dearer.worst)
         detail = (
-            f"{dearer.requests:,}, by {dearer.extra_tokens:,} tokens in all; most at line {lines}"
+            f"{dearer.requests:,} (+{dearer.extra_tokens:,} tokens; worst lines: {lines})"
             if lines
             else "none"
         )
         yield f"{mode:12}{found.computed_tokens[mode]:16,}{gain(found.computed_tokens, mode):7.2f}x  {detail}"
     if not found.is_marked:
         yield f"The log marks nothing, so `marked` marks parts of {AUTO_MIN_TOKENS} tokens or more."
+        yield "It cannot see documents that are joined into one string."
 
 
 def _curve(found: Estimate) -> Iterator[str]:
@@ -103,7 +104,7 @@ def _obstacles(found: Estimate) -> Iterator[str]:
     for mode, reasons in found.reasons.items():
         for label, count in reasons.items():
             description = FallbackReason[label.upper()].description
-            items.append(f"{mode}: {count:,} requests run exactly, as `{label}`. {description}")
+            items.append(f"{mode}: {count:,} of the requests would run exactly, as `{label}`. {description}")
     yield from ["What defeats reuse:"] * bool(items)
     yield from (
         textwrap.fill(escaped(item), 110, initial_indent="- ", subsequent_indent="  ") for item in items

@@ -63,4 +63,7 @@ def _what_was_spliced(report: dict[str, Any]) -> str:
     if report["approximate"] is None:
         return "The server does not say what it spliced. Start it with --enable-prompt-tokens-details."
     reasons = ", ".join(f"{count} as {escaped(reason)}" for reason, count in report["ran_exactly"].items())
-    return f"{report['approximate']} were spliced." + f" Others ran exactly: {reasons}." * bool(reasons)
+    exact = f" These ran exactly, for reasons that docs/span-cache-support.md explains: {reasons}."
+    if not report["approximate"]:
+        return f"None was spliced, so the figures below say nothing of spans. Try more --requests.{exact}"
+    return f"Spliced: {report['approximate']}." + exact * bool(reasons)

@@ -80,7 +80,9 @@ def say(text: str) -> None:
 def explain(problem: Problem) -> str:
     if problem.status in (404, 405):
         return _NO_ROUTES
-    if problem.status in (401, 403):
+    if problem.status == 403:
+        return f"{problem.cause} Pass the admin's key as --api-key, or set {ADMIN_KEY.name}."
+    if problem.status == 401:
         return f"{problem.cause} {problem.remedy} If it has {ADMIN_KEY.name}, only that key will do."
     # The routes' own errors say what to do.
     return problem.cause if (problem.status or 0) >= 400 else f"{problem.cause} {problem.remedy}"

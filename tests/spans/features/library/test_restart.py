@@ -95,6 +95,7 @@ def test_only_the_admins_key_opens_the_routes_and_it_opens_nothing_else(servers)
     for headers, status in ((USER, 403), ({}, 401)):
         answers = [httpx.request(*one, json={"documents": ["a"]}, headers=headers) for one in calls]
         assert [answer.status_code for answer in answers] == [status] * 4
+    assert httpx.get(f"{server.url}/v1/spans", headers={"x-api-key": "the-admins-key"}).status_code == 200
     assert chat(server, "Hello.", "Hello.", ADMIN).status_code == 401
     assert "the-admins-key" not in server.log.read_text()
 

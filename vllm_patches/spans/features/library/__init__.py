@@ -6,7 +6,7 @@ from vllm_patches.spans.feature import Feature, Metric, on_objects
 
 # Without the routes, the catalogue is still kept for the gauges.
 ROUTES = Setting("VLLM_V1_SPANS_ROUTES", boolean, False)
-ADMIN_KEY = Setting("VLLM_V1_SPANS_ADMIN_KEY", str, "")
+ADMIN_KEY = Setting("VLLM_V1_SPANS_ADMIN_KEY", str, "", clients_read_too=True)
 PRELOAD = Setting("VLLM_V1_SPANS_PRELOAD", str, "")
 PRELOAD_PIN = Setting("VLLM_V1_SPANS_PRELOAD_PIN", boolean, False)
 

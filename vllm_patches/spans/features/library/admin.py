@@ -41,8 +41,10 @@ class _Gate:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and f"{scope['path']}/".startswith(self._paths):
-            scheme, _, key = Headers(scope=scope).get("Authorization", "").partition(" ")
-            if scheme.lower() == "bearer" and secrets.compare_digest(key.encode("latin-1"), self._key):
+            headers = Headers(scope=scope)
+            scheme, _, token = headers.get("Authorization", "").partition(" ")
+            key = token if scheme.lower() == "bearer" else headers.get("x-api-key", "")
+            if secrets.compare_digest(key.encode("latin-1"), self._key):
                 scope = {**scope, IS_ADMIN: True}
                 for inference_key in self._inference_keys[:1]:
                     MutableHeaders(scope=scope)["Authorization"] = f"Bearer {inference_key}"
