@@ -59,6 +59,8 @@ def test_api_servers_agree_on_a_home_and_a_hot_conversation_is_shared_out():
     homes = [[send(Ranks(2), [1] * 300, key=bytes([n])) for n in range(20)] for _ in range(2)]
     assert (homes[0] == homes[1], set(homes[0])) == (True, {0, 1})
     ranks = Ranks(2)
+    assert max(Counter(send(ranks, [1] * 900) for _ in range(300)).values()) <= 0.65 * 300
+    ranks = Ranks(2)
     for number in range(500):
         send(ranks, [number] * 300, key=str(number).encode())
     assert max(Counter(send(ranks, [1] * 900) for _ in range(200)).values()) <= 0.65 * 200

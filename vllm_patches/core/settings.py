@@ -19,7 +19,7 @@ class SettingError(ValueError):
 class Setting(Generic[T]):
     """One variable. `parse` raises ValueError with what it accepts, worded to follow "expected".
 
-    One that `clients_read_too` draws no warning in a process whose patch is off.
+    With `clients_read_too`, our command line uses it, so it draws no warning where its patch is off.
     """
 
     name: str

@@ -109,7 +109,7 @@ class Renderer:
 
 
 def _remember_documents(tokenizer: Any) -> None:
-    """A server tokenises them again for each request, so that no tenant can time what another has sent."""
+    """Tokenise each document once. A server must not: a tenant could time what another has sent."""
     encode = tokenizer.encode
     packed = cached(LRUCache(_REMEMBERED_TOKENS, len))(
         lambda *args, **keys: array("i", encode(*args, **keys))

@@ -80,6 +80,7 @@ def simulate(
 
 
 def _quick_hash(block: object) -> bytes:
+    """For SHA-256, which a simulation does not need. It has the same length."""
     return hash(block).to_bytes(8, "little", signed=True) * 4
 
 

@@ -45,7 +45,7 @@ class Ranks:
         self.count = count
         self._sent: list[LRUCache[int, bool]] = [LRUCache(_REMEMBERED_PIECES) for _ in range(count)]
         self._latest: deque[int] = deque(maxlen=_LATEST)
-        self._very_latest: deque[tuple[int, int]] = deque(maxlen=_VERY_LATEST)
+        self._very_latest_keys: deque[int] = deque(maxlen=_VERY_LATEST)
 
     def choose(self, prompt: Prompt, loads: Sequence[float]) -> int | None:
         """None leaves it to vLLM."""
@@ -55,8 +55,8 @@ class Ranks:
         most_load = _TIMES_THE_LOAD * min(loads) + _MORE_LOAD
         most_requests = _TIMES_THE_SHARE * len(self._latest) / self.count + _MORE_REQUESTS
         best_first = sorted(range(self.count), key=lambda rank: (-worth[rank], loads[rank]))
-        keys, ranks = zip(*self._very_latest, strict=True) if self._very_latest else ((), ())
-        if keys.count(hash(prompt.key)) >= _HOT:
+        if self._very_latest_keys.count(hash(prompt.key)) >= _HOT:
+            ranks = list(self._latest)[-_VERY_LATEST:]
             most = _TIMES_THE_SHARE_IF_HOT * len(ranks) / self.count
             best_first = [rank for rank in best_first if ranks.count(rank) <= most]
         fitting = (
@@ -69,4 +69,4 @@ class Ranks:
     def sent(self, prompt: Prompt, rank: int) -> None:
         self._sent[rank].update(dict.fromkeys(prompt.pieces, True))
         self._latest.append(rank)
-        self._very_latest.append((hash(prompt.key), rank))
+        self._very_latest_keys.append(hash(prompt.key))

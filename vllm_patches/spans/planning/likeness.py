@@ -30,7 +30,7 @@ def are_distinct(token_ids: Sequence[int], spans: Sequence[Interval]) -> list[bo
     owners = np.full(count, len(spans), np.uint64)
     for number, (start, end) in enumerate(spans):
         owners[start:end] = number
-    # Several times as fast as `np.unique`, which hashes.
+    # As `np.unique`, without the hash table that it builds before it sorts.
     owned = np.sort(phrases << bits | owners)
     owned = owned[np.r_[True, owned[1:] != owned[:-1]][: len(owned)]]
     phrases, owners = owned >> bits, owned - (owned >> bits << bits)

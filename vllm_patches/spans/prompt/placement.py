@@ -107,25 +107,24 @@ def by_order(
         texts = _first_that_fit(tokenizer, texts[::-1], len(prompt))[::-1]
     elif truncated_side == "right":
         texts = _first_that_fit(tokenizer, texts, len(prompt))
-    # With a character for each token, str.find does the search.
-    haystack = "".join(map(chr, prompt))
+    haystack = _searchable(prompt)
     spans: list[Marked] = []
     for text in texts[:MAX_SPANS]:
         document = tokenizer.encode(text, add_special_tokens=False)
         edge = min(_EDGE // 2, (len(document) - 1) // 2)
         after = spans[-1].end if spans else 0
-        found = haystack.find("".join(map(chr, document[edge : len(document) - edge])), after)
+        found = haystack.find(_searchable(document[edge : len(document) - edge]), after)
         if found >= 0:
             spans += _matching_run(prompt, max(found - edge, after), found - edge + len(document), document)
     return spans
 
 
 def _where_each_stands_once(prompt: list[int], documents: Iterable[list[int]]) -> list[Marked]:
-    """Empty unless all do, and in their order. That spares tokenising the prompt again for its offsets."""
-    haystack = "".join(map(chr, prompt))
+    """The documents' spans, if each is in the prompt once and in order. That needs no offsets."""
+    haystack = _searchable(prompt)
     spans: list[Marked] = []
     for document in documents:
-        middle, after = "".join(map(chr, document[_EDGE:-_EDGE])), spans[-1].end if spans else 0
+        middle, after = _searchable(document[_EDGE:-_EDGE]), spans[-1].end if spans else 0
         if not middle or (found := haystack.find(middle)) < after or haystack.find(middle, found + 1) >= 0:
             return []
         first = found - _EDGE
@@ -133,6 +132,11 @@ def _where_each_stands_once(prompt: list[int], documents: Iterable[list[int]]) -
         if not spans or spans[-1].end < found + len(middle):
             return []
     return spans
+
+
+def _searchable(tokens: Sequence[int]) -> str:
+    """With a character for each token, str.find does the search."""
+    return "".join(map(chr, tokens))
 
 
 def _num_tokens(spans: Sequence[Marked]) -> int:

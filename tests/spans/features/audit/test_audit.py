@@ -228,8 +228,10 @@ def test_clients_statistics_kv_events_and_later_requests_are_as_without_an_audit
             return audited()["requests:greedy"], (midway, statistics(), answers, stored)
 
     def statistics():
-        timed = re.compile(r"_created|_seconds_(sum|bucket|total)|_info$|span_cache_(audit|settings)")
-        return {(one.name, str(one.labels)): one.value for one in exported() if not timed.search(one.name)}
+        timed = re.compile(r"_created|_seconds_(sum|bucket|total)|_info$|span_cache_audit")
+        # The audit's own setting is a label of the settings' gauge.
+        found = (one for one in exported() if "VLLM_V1_SPANS_AUDIT" not in str(one.labels))
+        return {(one.name, str(one.labels)): one.value for one in found if not timed.search(one.name)}
 
     (num_off, without), (num_on, beside) = observe("0"), observe("1")
     assert (num_off, num_on) == (0, 2)

@@ -28,8 +28,7 @@ from vllm_patches.spans.features.library.register import State
 from vllm_patches.spans.features.library.removals import Removals
 from vllm_patches.spans.features.library.updater import CatalogueUpdater
 
-# The most entries in one answer, so that a long list does not hold up the engine's steps.
-# A page holds up the next step, and looking for a document in RAM means hashing it.
+# A page ends at this many documents or tokens. Describing one means hashing it, while the next step waits.
 PAGE, _PAGE_TOKENS = 32, 16384
 
 Description = dict[str, object]
@@ -145,15 +144,14 @@ class Library:
     def page(self, salt: str | None, after: str, with_absent: bool = False) -> dict[str, object]:
         """Some of a salt's documents, by id. `last` is the next page's `after`, or empty if there is none."""
         self._catalogue.refresh()
-        entries, data = self._catalogue.page(salt, after, PAGE), []
-        num_tokens = 0
-        for number, entry in enumerate(entries, 1):
-            if entry not in self.removals.pending:
-                shown = self._describe(entry)
-                data += [shown] * bool(with_absent or shown["place"] or shown["pinned"])
-            if number == PAGE or (num_tokens := num_tokens + entry.length) > _PAGE_TOKENS:
-                return {"data": data, "last": entry.id}
-        return {"data": data, "last": ""}
+        entries, last, num_tokens = self._catalogue.page(salt, after, PAGE), "", 0
+        for count, entry in enumerate(entries, 1):
+            num_tokens += entry.length
+            if count == PAGE or num_tokens > _PAGE_TOKENS:
+                entries, last = entries[:count], entry.id
+                break
+        shown = (self._describe(entry) for entry in entries if entry not in self.removals.pending)
+        return {"data": [one for one in shown if with_absent or one["place"] or one["pinned"]], "last": last}
 
     def unpin(self, entry_id: str) -> bool:
         if entry := self._catalogue.entries.get(entry_id):
