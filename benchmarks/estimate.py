@@ -25,7 +25,7 @@ Body = dict[str, Any]
 GRANITE, SEED = "ibm-granite/granite-4.0-350m", 300
 MOST_ERROR, MOST_SECONDS = 0.1, 300
 # The set, its requests, and their documents' number and length.
-LOGS = (("look-alike", 20, 6, 150), ("tool-result", 16, 3, 400), ("four-turns", 20, 6, 150))
+LOGS = (("look-alike", 40, 6, 150), ("tool-result", 32, 3, 400), ("four-turns", 80, 6, 150))
 
 
 def estimate(model: str, bodies: Iterable[Body], folder: Path) -> tuple[dict[str, int], float, int]:

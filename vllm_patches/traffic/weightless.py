@@ -16,6 +16,8 @@ from vllm_patches.spans.planning.plan import Plan
 from vllm_patches.traffic.simulation import DISCOVERED, STOCK, Simulation
 
 BLOCK_SIZE = 16
+# What Granite repairs beside the heads, for 1,000 tokens of documents as for 4,000, and its largest share.
+_REPAIRED_TOKENS, _MOST_REPAIRED = 195, 0.3
 
 
 class CannotEstimate(Exception):
@@ -101,7 +103,8 @@ def usual_gaps(
     probe: repair.Probe, scores: object, earlier: Sequence[Interval], unrepaired: Sequence[Interval]
 ) -> list[Interval]:
     """As many tokens as the default policy usually repairs, spread over the spans."""
-    own, share = probe.stretches, probe.usual_tokens / max(count_tokens(probe.stretches), 1)
+    own, total = probe.stretches, max(count_tokens(probe.stretches), 1)
+    share = (count_tokens(repair.heads(own)) + min(_REPAIRED_TOKENS, _MOST_REPAIRED * total)) / total
     gaps = [(start, min(end, start + max(round(share * (end - start)), repair.HEAD))) for start, end in own]
     if long := [one for one in unrepaired if one[1] - one[0] > 2 * repair.USUAL_IN_A_FOLLOW_UP]:
         start, _ = long[probe.question_start % len(long)]

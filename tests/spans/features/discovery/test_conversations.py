@@ -67,12 +67,19 @@ def test_a_conversation_that_only_grows_has_no_spans_even_where_it_repeats_itsel
         assert agent.send(**chat(*turns)) == []
 
 
-def test_dropping_old_turns_leaves_the_others_as_spans(agent):
-    assert results_in(agent.send(**chat(turn(1), turn(2), turn(3)))) == [1, 2, 3]
+def test_a_history_that_is_changed_once_and_then_grows_stays_exact(agent):
+    turns = [turn(0, "[cleared]"), turn(1), turn(2), turn(3)]
+    assert agent.send(**chat(*turns)) == []
+    assert agent.send(**chat(*turns, turn(4))) == []
+
+
+def test_dropping_old_turns_again_leaves_the_others_as_spans(agent):
+    assert agent.send(**chat(turn(1), turn(2), turn(3))) == []
     assert results_in(agent.send(**chat(turn(2), turn(3), turn(4, "Not found.")))) == [2, 3]
 
 
 def test_a_summary_in_place_of_old_turns_is_computed(agent):
+    agent.send(**chat(turn(1), turn(2), turn(3)))
     sources = agent.send(**chat([user(f"So far: {prose('summary', 80)}")], turn(2), turn(3)))
     assert results_in(sources) == [2, 3]
     assert not any(prose("summary", 80)[20:60] in source for source in sources)
@@ -80,6 +87,7 @@ def test_a_summary_in_place_of_old_turns_is_computed(agent):
 
 def test_behind_a_changing_timestamp_the_same_sources_serve_every_turn(agent):
     turns, stored = [turn(number) for number in range(4)], []
+    assert agent.send(**chat(*turns, opening=f"It is 09:45.\n{INSTRUCTIONS}")) == []
     for minute in range(3):
         sources = agent.send(**chat(*turns, opening=f"It is 10:{17 * minute:02}.\n{INSTRUCTIONS}"))
         assert INSTRUCTIONS[:-1] in sources[0]
@@ -103,14 +111,16 @@ def test_what_is_kept_of_a_truncated_result_is_a_span_and_the_whole_result_stays
     assert results_in(agent.send(**chat(turn(1), turn(3), turn(2)))) == [1, 3, 2]
 
 
-def test_a_tool_that_is_added_leaves_the_history_as_spans(agent):
-    assert results_in(agent.send(**chat(*map(turn, range(4)), tools=[tool(0)]))) == [0, 1, 2, 3]
+def test_tools_that_keep_changing_leave_the_history_as_spans(agent):
+    assert agent.send(**chat(*map(turn, range(4)), tools=[tool(0)])) == []
+    assert results_in(agent.send(**chat(*map(turn, range(4)), tools=[tool(1)]))) == [0, 1, 2, 3]
 
 
 def test_short_messages_are_spans_together():
     to = Traffic()
     messages = [make(prose((make.__name__, number), 1)) for number in range(20) for make in (user, assistant)]
-    to.send(**chat(messages, opening="It is Monday."))
+    for day in ("Sunday", "Monday"):
+        to.send(**chat(messages, opening=f"It is {day}."))
     tokens = to.tokens(**chat(messages, [user("And?"), assistant("No more.")], opening="It is Tuesday."))
     assert sum(span.end - span.start for span in to.spans(tokens)) > 0.75 * len(tokens)
 

@@ -97,6 +97,11 @@ class Boundaries:
         """The positions between `start` and `end` that have at least this level."""
         return (start + 1 + np.flatnonzero(self.levels[start + 1 : end] >= level)).tolist()
 
+    def num_messages(self, start: int, end: int) -> int:
+        """At least so many have some text between these positions."""
+        edges = [start, *self.inside(start, end, Level.MESSAGE), end]
+        return sum(high - low > 2 * _ROLE_TOKENS for low, high in itertools.pairwise(edges))
+
     def text_within(self, start: int, end: int) -> tuple[int, int]:
         """Without what stands between texts at either end, nor a rank at the start, which may change."""
         start, end = self._stripped(start, end)

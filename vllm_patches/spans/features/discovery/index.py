@@ -19,6 +19,9 @@ from vllm_patches.spans.planning.repair import Asked
 from vllm_patches.spans.planning.segments import places
 from vllm_patches.spans.prompt.markers import MAX_SPANS, Marked
 
+# A repeat of so many messages is a conversation's history.
+_HISTORY = 4
+
 
 class Prompt(NamedTuple):
     """
@@ -78,13 +81,12 @@ class Index:
         if len(tokens) - num_seen >= fingerprints.WINDOW:
             windows = fingerprints.of_windows(tokens, tenant)
             taught = self._taught.find(tenant, tokens, windows)
-            found = self._passages(tenant, tokens, windows, first)
+            found, is_first_edit = self._passages(tenant, tokens, windows, first)
             found = _outside(found, taught) if taught else found
             whole = [Passage(span.start, span.end, True, True) for span in taught]
             self._history.add(tenant, tokens, windows, found + whole, num_seen)
-            new = _from(
-                first, [*taught, *(Marked(passage.start, passage.end) for passage in found)], prompt.token_ids
-            )
+            repeats = [] if is_first_edit else [Marked(passage.start, passage.end) for passage in found]
+            new = _from(first, [*taught, *repeats], prompt.token_ids)
         new = new[: MAX_SPANS - len(earlier)]
         spans = [*earlier, *new]
         if policy and not earlier and self._would_lose_a_prefix_hit(hashes, spans, policy):
@@ -108,13 +110,21 @@ class Index:
         is_repeated = bool(spans) and self._prefixes.was_spliced_up_to(hashes, spans[-1].end)
         return is_repeated and policy.plan_probe(places(spans), Asked(spans[-1].end)) is not None
 
-    def _passages(self, tenant: bytes, tokens: np.ndarray, windows: np.ndarray, first: int) -> list[Passage]:
+    def _passages(
+        self, tenant: bytes, tokens: np.ndarray, windows: np.ndarray, first: int
+    ) -> tuple[list[Passage], bool]:
+        """Also whether they are a conversation's history, behind its first change.
+
+        Most histories then only grow again, and storing their messages would cost more than it saves.
+        """
         matches = self._history.matches(tenant, tokens, windows, first)
         matches = [match for match in matches if match.end - match.start >= passages.MIN_TOKENS]
         if not matches:
-            return []
+            return [], False
         inherited = [passage for match in matches for passage in self._history.passages_in(match)]
-        return passages.settle(matches, inherited, Boundaries(tokens, self._vocabulary), first)
+        boundaries = Boundaries(tokens, self._vocabulary)
+        is_history = (boundaries.num_messages(max(one.start, first), one.end) >= _HISTORY for one in matches)
+        return passages.settle(matches, inherited, boundaries, first), not inherited and any(is_history)
 
 
 def _with_media_masked(prompt: Prompt) -> np.ndarray:
