@@ -19,8 +19,9 @@ demo: $(READY)
 quick: $(READY)
 	$(BIN)/python -m pytest --quick $(ARGS)
 
+# Two files at a time, each on one core: the models are too small to gain from a second thread.
 test: $(READY)
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest --gpu $(ARGS)
