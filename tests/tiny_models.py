@@ -23,6 +23,7 @@ _GROUPED = {"num_key_value_heads": 2, "head_dim": 32}
 _ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 48}
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 
+_HYBRID = {"num_hidden_layers": 4, "num_key_value_heads": 2}
 _GEMMA4 = _GROUPED | _ALTERNATING | {"global_head_dim": 64, "hidden_size_per_layer_input": 0}
 
 
@@ -135,14 +136,33 @@ ARCHITECTURES = {
         }
         | {"first_k_dense_replace": 2, "n_routed_experts": 2, "num_experts_per_tok": 1},
     ),
-    "mamba-hybrid": (
+    "lfm2": (
         "lfm2",
-        {
-            "num_key_value_heads": 2,
-            "layer_types": ["conv", "full_attention"],
-            "conv_dim": 128,
-            "block_dim": 128,
-        },
+        _HYBRID | {"layer_types": ["conv", "full_attention"] * 2, "conv_dim": 128, "block_dim": 128},
+    ),
+    "granite-4-h": (
+        "granitemoehybrid",
+        _HYBRID
+        | {"layer_types": ["mamba", "attention"] * 2, "position_embedding_type": "nope"}
+        | {"num_local_experts": 0, "shared_intermediate_size": 128, "attention_multiplier": 0.18}
+        | {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_expand": 1, "mamba_d_state": 8}
+        | {"mamba_chunk_size": 16},
+    ),
+    # With more recurrent layers than others, as published, so that they make several KV cache groups.
+    "qwen3.5": (
+        "qwen3_5_text",
+        _HYBRID
+        | {
+            "num_hidden_layers": 6,
+            "layer_types": ["linear_attention", "linear_attention", "full_attention"] * 2,
+        }
+        | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 32}
+        | {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+        | _rope(partial_rotary_factor=0.5, mrope_section=[4, 2, 2], mrope_interleaved=True),
+    ),
+    "mamba2": (
+        "mamba2",
+        {"num_heads": 4, "head_dim": 32, "expand": 1, "state_size": 8, "n_groups": 1, "chunk_size": 16},
     ),
 }
 
@@ -166,6 +186,9 @@ def build(name, folder, chat=False):
         if model_type == "gemma4_text" and parameter_name.endswith("k_norm.weight"):
             # Gemma 4 does not scale its attention scores. Trained weights do that here.
             parameter.data.fill_(0.25)
+        if parameter_name.endswith("dt_bias"):
+            # As in trained models, some heads remember for long. A state that was lost must show.
+            parameter.data = torch.linspace(-6, -1, len(parameter))
     model.save_pretrained(folder)
     return str(folder)
 

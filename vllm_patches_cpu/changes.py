@@ -4,6 +4,7 @@
 """
 
 import functools
+import inspect
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -31,6 +32,18 @@ def wrap(path: str, wrapper: Callable[..., Any]) -> None:
         def call(*args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs)
 
+        return call
+
+    replace(path, make)
+
+
+def stand_in(path: str, function: Callable[..., Any]) -> None:
+    """Have calls go to `function` alone. The original's signature stays, since torch makes schemas of it."""
+
+    def make(original: Callable[..., Any]) -> Callable[..., Any]:
+        call: Any = functools.wraps(original)(lambda *args, **kwargs: function(*args, **kwargs))
+        # Torch would look for the names in its annotations in this module.
+        call.__signature__ = inspect.signature(original, eval_str=True)
         return call
 
     replace(path, make)

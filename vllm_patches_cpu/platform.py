@@ -35,6 +35,14 @@ class TorchCpuPlatform(CpuPlatform):
             _library.define(f"{name}(Tensor! out, Tensor input) -> ()")
 
     @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        """Before the model is built, since a delta net's layer takes hold of its kernel then."""
+        from vllm_patches_cpu import recurrent
+
+        super().register_triton_kernel_overrides()
+        recurrent.install()
+
+    @classmethod
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, **kwargs: Any) -> str:
         if attn_selector_config.use_sparse:
             raise ValueError("the CPU platform has no sparse attention")
