@@ -22,7 +22,8 @@ from tests.spans.server import Server, serve
 from vllm_patches.bench import prompts, samples, sets
 
 Body = dict[str, Any]
-GRANITE, SEED = "ibm-granite/granite-4.0-350m", 300
+# The usual size of a repair was set from the logs of seed 300.
+GRANITE, SEED = "ibm-granite/granite-4.0-350m", 400
 MOST_ERROR, MOST_SECONDS = 0.1, 300
 # The set, its requests, and their documents' number and length.
 LOGS = (("look-alike", 40, 6, 150), ("tool-result", 32, 3, 400), ("four-turns", 80, 6, 150))

@@ -2,7 +2,7 @@
 behind it. One request in ten is aborted. Meanwhile an operator loads, pins and removes their documents,
 and damages their files.
 
-python -m benchmarks.soak [--requests 2000] [--clients 32] [--share]
+python -m benchmarks.soak [--requests 2000] [--clients 32] [--share | --hybrid]
 """
 
 import argparse
@@ -225,7 +225,7 @@ def _ask_the_worker(server: Server, method: str) -> Any:
     return response.json()["results"][0]
 
 
-def build_model(folder: Path) -> str:
+def build_model(folder: Path, name: str = "qwen3") -> str:
     """Its 512 tokens are spelt as their numbers. A real vocabulary would slow each step."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
@@ -237,7 +237,7 @@ def build_model(folder: Path) -> str:
     # The anchor has a whole block, which sources share, and part of another.
     template = " ".join(map(str, [1, *text("anchor", 23)])) + " {{ messages[0].content }}"
     PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(folder)
-    return tiny_models.build("qwen3", folder)
+    return tiny_models.build(name, folder)
 
 
 def main() -> int:
@@ -245,6 +245,7 @@ def main() -> int:
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--share", action="store_true", help="share blocks, and check that none is written")
+    parser.add_argument("--hybrid", action="store_true", help="use a model with recurrent layers")
     arguments = parser.parse_args()
 
     with tempfile.TemporaryDirectory(prefix="soak") as name:
@@ -264,7 +265,12 @@ def main() -> int:
         if arguments.share:
             variables["VLLM_V1_SPANS_SHARE"] = "1"
             options.append("--worker-extension-cls=tests.spans.features.sharing.source_watch.SourceWatch")
-        with serve(build_model(folder / "model"), folder / "log", *options, **variables) as server:
+        if arguments.hybrid:
+            variables["VLLM_V1_SPANS_RECURRENT"] = "force"
+            # States take room too, and each token that is repaired brings a lead-in.
+            options += ["--num-gpu-blocks-override=144", '--gap-policy-config={"effort": 0.03}']
+        model = build_model(folder / "model", "qwen3.5" if arguments.hybrid else "qwen3")
+        with serve(model, folder / "log", *options, **variables) as server:
             started = time.monotonic()
             try:
                 if arguments.share:

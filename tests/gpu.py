@@ -10,6 +10,7 @@ import pytest
 FILES = {
     "test_attention_kernel.py",
     "test_block_sizes.py",
+    "test_chain.py",
     "test_connectors.py",
     "test_kernel.py",
     "test_latent.py",

@@ -79,6 +79,7 @@ CONFIGS = {
     "Granite 3": _small("granite", {"num_key_value_heads": 2}),
     "Granite 4.0 without an H in its name": _tiny("granite-4"),
     "Granite 4.0 H": _tiny("granite-4", layer_types=["mamba", "attention"]),
+    "LFM2": _tiny("lfm2"),
     "Nemotron-4 and Minitron": _small("nemotron"),
     "Nemotron-H and Nemotron 3": _small(
         "nemotron_h", _GROUPED | {"layers_block_type": ["mamba", "attention"], "mamba_num_heads": 8}

@@ -27,7 +27,7 @@ def default_passes(tokens, spans, attend, num_anchor_tokens, effort=EFFORT, turn
 
     `attend(spans, passes, stage)` gives the scores of the last of these passes.
     """
-    stager = Stager(num_anchor_tokens, 16, turns=turns or question.Turns())
+    stager = Stager(num_anchor_tokens, num_anchor_tokens % 16, turns=turns or question.Turns())
     prompt = Prompt(tokens, [Marked(*span) for span in spans], media=[Media(*one, "") for one in media])
     staged = stager.plan(QueryAware(effort), prompt)
     spans, passes, reached, earlier, unrepaired = places(staged.spans), [], 0, [], []

@@ -5,6 +5,7 @@ positions that it has in the prompt, and an attention mask says who sees whom. A
 compute is there once for each, and a pass sees the latest that is not later than itself.
 """
 
+import contextlib
 import functools
 
 import torch
@@ -97,16 +98,21 @@ class Reference:
             )
         masks = {kind: torch.where(mask, 0.0, -1e30)[None, None] for kind, mask in masks.items()}
         mask = (
-            masks
+            masks | {"linear_attention": None, "conv": None}
             if getattr(config, "layer_types", None)
             else masks.get("sliding_attention", masks["full_attention"])
         )
         # GPT-J looks positions up in a table, so none may be negative. A common shift changes nothing.
         positions = self._rotary_positions(tokens, spans, position, sequence) + len(self.anchor)
-        output = self.model(
-            ids[None], attention_mask=mask, position_ids=positions, logits_to_keep=num_logits, **options
-        )
+        with self._laid_out(sequence, position, first_pass, end_pass):
+            output = self.model(
+                ids[None], attention_mask=mask, position_ids=positions, logits_to_keep=num_logits, **options
+            )
         return output, position
+
+    def _laid_out(self, sequence, position, first_pass, end_pass):
+        """For layers that no mask can tell who sees whom."""
+        return contextlib.nullcontext()
 
     def _media(self, prompt):
         return []

@@ -57,7 +57,7 @@ def make_scheduler(config, kv_cache_config, blocks, connector=False, spans=True,
 
 def attach(scheduler, policy, anchor, max_context_tokens=None):
     """With the features that need no workers."""
-    wanted = selection.wanted(scheduler.vllm_config)
+    wanted = selection.wanted(scheduler)
     features = [one for one in wanted if one.name not in ("audit", "offloading", "sharing", "mla")]
     attach_span_cache(scheduler, policy, anchor, features, max_context_tokens).admission.stager.turns = TURNS
 
@@ -194,7 +194,7 @@ class Simulation:
         for name, step in getattr(output, "span_steps", {}).items():
             if step.question:
                 start, end, *_ = step.question
-                found = {p: self.slots[_slot(step.block_ids[0], p)][2] for p in range(start, end)}
+                found = {p: self.slots[_slot(self._question_table(step), p)][2] for p in range(start, end)}
                 scores = messages.ProbeScores(
                     torch.from_numpy(self._by_slot(name, _scores(found, start, end)))
                 )
@@ -232,6 +232,9 @@ class Simulation:
                 self.slots[_slot(table, position)] = (0, position, signature)
             received |= {request.request_id} if is_async else set()
         return received, invalid
+
+    def _question_table(self, step):
+        return step.block_ids[0]
 
     def _by_slot(self, name, scores):
         return scores

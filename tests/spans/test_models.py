@@ -114,7 +114,7 @@ def test_under_torch_compile(tiny):
         ("dynamic-rope", "length_dependent_rope", "depends on the length", {}),
         ("long-rope", "length_dependent_rope", "depends on the length", {}),
         ("mla", "mla", "MLA", {"VLLM_MLA_DISABLE": "1"}),
-        ("mamba-hybrid", "mamba", "Mamba", {}),
+        ("lfm2", "mamba", "Mamba", {}),
     ],
 )
 def test_model_that_cannot_be_spliced_gets_exact_output_and_a_reason(tiny, log, name, reason, words, env):

@@ -40,8 +40,8 @@ def reason_in_config(folder):
     return next((obstacle.reason.label for obstacle in support.in_config(config)), None)
 
 
-def reason_of_engine(folder):
-    with engine(folder, load_format="dummy", language_model_only=True) as llm:
+def reason_of_engine(folder, env=None):
+    with engine(folder, env, load_format="dummy", language_model_only=True) as llm:
         cache = scheduler_of(llm).span_cache
         assert cache.obstacle or cache.planner
         return cache.obstacle and cache.obstacle.label
@@ -55,3 +55,5 @@ def test_each_model_does_what_its_row_says(configs, tmp_path, name, reason):
         assert reason_in_config(str(tmp_path)) == reason
     else:
         assert reason_of_engine(str(tmp_path)) == reason
+    if f"{name} | Steps aside (`mamba`), unless" in PAGE.read_text() or name == "Qwen3-Next":
+        assert reason_of_engine(str(tmp_path), {"VLLM_V1_SPANS_RECURRENT": "force"}) is None

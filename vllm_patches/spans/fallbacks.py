@@ -17,7 +17,10 @@ class FallbackReason(Enum):
         "V4), in a packed cache (`fp8_ds_mla`), or run as plain attention (`VLLM_MLA_DISABLE=1`). The "
         "warning at the start says which."
     )
-    MAMBA = "The model has Mamba or other recurrent layers."
+    MAMBA = (
+        "The model has Mamba or other recurrent layers, and `VLLM_V1_SPANS_RECURRENT` is off, the weights "
+        "failed the recall check, or an option rules it out. The warning at the start says which."
+    )
     MROPE = "The model uses M-RoPE, and `--video-pruning-rate` makes its positions depend on the encoder."
     LENGTH_DEPENDENT_ROPE = "The model's RoPE depends on the prompt's length (dynamic NTK, LongRoPE)."
     MODEL = "The model is not a causal decoder with plain attention."
@@ -69,8 +72,8 @@ class FallbackReason(Enum):
     SKIP_READING_PREFIX_CACHE = "The request asks not to read the prefix cache."
     MULTIMODAL = (
         "A span holds an image or a video. Or the prompt has audio. Or it has images or videos, and "
-        "chunked prefill is off, an encoder cache connector is on, or `span_starts` came with a chat, "
-        "a text prompt or truncation."
+        "the model has recurrent layers, chunked prefill is off, an encoder cache connector is on, or "
+        "`span_starts` came with a chat, a text prompt or truncation."
     )
     PROMPT_EMBEDS = "The prompt is given as embeddings."
     STREAMING_INPUT = "The prompt arrives in pieces."

@@ -20,6 +20,7 @@ class Trait(Enum):
     Each has the reason under which requests run exactly if none does, and its own name in a sentence.
     """
 
+    RECURRENT = FallbackReason.MAMBA, "a model with Mamba or other recurrent layers"
     MLA = FallbackReason.MLA, "multi-head latent attention"
     MROPE = FallbackReason.MROPE, "M-RoPE"
     MEDIA = FallbackReason.MODEL, "a model for images"
@@ -58,7 +59,7 @@ class Feature:
 
     name: str
     targets: Sequence[Target] = ()
-    switch: Setting[bool] | Setting[float] | None = None
+    switch: Setting[bool] | Setting[float] | Setting[str] | None = None
     implies_patch: bool = False
     settings: Sequence[Setting[bool] | Setting[int] | Setting[float] | Setting[str]] = ()
     metrics: Sequence[Metric] = ()

@@ -6,6 +6,7 @@ from vllm_patches.spans.feature import Feature
 
 # They hear of each event in this order.
 FOLDERS = (
+    "models.recurrent",
     "models.mla",
     "models.mrope",
     "models.media",

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 T = TypeVar("T", bound=type)
 # What a wrapper is given first: the function that it stands in front of.
 Original = Callable[..., Any]
-
+# vLLM's class for the cache of any kind of recurrent layer.
+RECURRENT_CACHE = "MambaManager"
 
 # From each Protocol to vLLM's class, as "module:Class", and to the releases in which it is so (empty: all).
 VLLM_CLASSES: dict[type, str] = {}

@@ -38,7 +38,6 @@ def configure(model: str, options: dict[str, Any]) -> Any:
     vllm_patches.apply_all()
     from vllm.engine.arg_utils import EngineArgs
 
-    from vllm_patches.spans.fallbacks import FallbackReason
     from vllm_patches.spans.hooks import support
 
     fixed = {
@@ -50,7 +49,10 @@ def configure(model: str, options: dict[str, Any]) -> Any:
     arguments = EngineArgs(model, block_size=BLOCK_SIZE, language_model_only=True, **fixed | options)
     model_config = arguments.create_model_config()
     if model_config.is_attention_free or model_config.is_hybrid:
-        raise CannotEstimate(f"The span cache steps aside for this model. {FallbackReason.MAMBA.description}")
+        raise CannotEstimate(
+            "There is no estimate for a model with Mamba or other recurrent layers, for which the span cache "
+            "steps aside by default. Try it with VLLM_V1_SPANS_RECURRENT=1 and `vllm-patches replay`."
+        )
     config = arguments.create_engine_config()
     if obstacle := next(support.in_config(config), None):
         raise CannotEstimate(f"The span cache steps aside for this model, since {obstacle.explanation}.")

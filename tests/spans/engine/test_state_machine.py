@@ -20,6 +20,7 @@ from vllm_patches.spans.engine.cached_runs import CachedRuns
 from vllm_patches.spans.engine.probes import Probes
 from vllm_patches.spans.engine.revision import Revision
 from vllm_patches.spans.features.eviction.expendable import is_copy
+from vllm_patches.spans.models.recurrent.states import States
 
 EXAMPLES = int(os.environ.get("STATE_MACHINE_EXAMPLES", "120"))
 PARTS = [doc(n, length) for n, length in enumerate((1, 12, 28, 33, 44))] + [
@@ -259,6 +260,18 @@ def test_with_shared_blocks_every_read_is_right_and_no_source_is_written(monkeyp
     explore(monkeypatch, configs, connector, "cached runs", *EVENTS, simulation=SharingSimulation)
 
 
+@pytest.mark.parametrize(("model", "retention"), [("lfm2", None), ("qwen3.5", 0)])
+def test_on_a_hybrid_model_every_state_is_right_and_none_leaks(monkeypatch, tiny, model, retention):
+    """vLLM keeps a state for every block that a step ends on, or with 0 only for a few."""
+    from tests.spans.models.recurrent import simulation
+
+    monkeypatch.setenv("VLLM_V1_SPANS_RECURRENT", "force")
+    monkeypatch.setattr("vllm_patches.spans.models.recurrent.listener.LEAD_IN", simulation.LEAD_IN)
+    with engine(tiny(model), max_model_len=256, prefix_cache_retention_interval=retention) as llm:
+        configs = (scheduler_of(llm).vllm_config, scheduler_of(llm).kv_cache_config)
+    explore(monkeypatch, configs, False, "published states", simulation=simulation.ChainSimulation)
+
+
 def explore(monkeypatch, configs, connector, *events, simulation=None):
     """The run must meet these events, beside the usual ones."""
     seen = Counter()
@@ -270,6 +283,7 @@ def explore(monkeypatch, configs, connector, *events, simulation=None):
     watch(CachedRuns, "copy", "cached runs")
     watch(Revision, "publish", "revisions")
     watch(Probes, "step_back", "steps back")
+    watch(States, "publish", "published states")
     # So that the made-up scores of a follow-up often choose something.
     for name in ("_EDGE", "_CLEARLY"):
         monkeypatch.setattr(f"vllm_patches.spans.planning.repair.{name}", 1)

@@ -16,7 +16,7 @@ def staged(case, can_revise=True, first_length=0):
     prompt = staging.Prompt(
         case.tokens, [Marked(*one) for one in case.spans], seen=staging.Seen(0, first_length)
     )
-    return staging.Stager(1, 16, can_revise, TURNS).plan(QueryAware(), prompt)
+    return staging.Stager(1, 1, can_revise, TURNS).plan(QueryAware(), prompt)
 
 
 def with_result(case, result):

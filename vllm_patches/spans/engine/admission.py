@@ -21,6 +21,8 @@ from vllm_patches.spans.prompt import markers
 
 @dataclass
 class Admission:
+    """`num_other_blocks` are the most that a request or a source needs beside the KV of its tokens."""
+
     pool: Pool
     policy: GapPolicy
     anchor: Sequence[int]
@@ -30,6 +32,7 @@ class Admission:
     listeners: Collection[Events] = ()
     lora_versions: LoraVersions = field(default_factory=LoraVersions)
     adapters: LoadedAdapters = field(default_factory=LoadedAdapters)
+    num_other_blocks: int = 0
 
     def admit(
         self, request: Request, spans: Sequence[markers.Marked] = (), seen: Seen | None = None
@@ -101,7 +104,7 @@ class Admission:
     def documents(self, texts: Iterable[Sequence[int]], tenant: bytes) -> list[Document]:
         """What the sources of these texts hold, be they marked in a request or loaded ahead of any."""
         block_size = self.pool.block_size
-        whole_blocks = self.anchor[: len(self.anchor) // block_size * block_size]
+        whole_blocks = self.anchor[: len(self.anchor) - self.stager.num_unshared_anchor_tokens]
         # Under plain bytes for a tenant, the anchor never leaves the pool. A fetched span does not need it.
         anchor = Document(whole_blocks, bytes(tenant), block_size) if whole_blocks else None
         lookahead = self.pool.drafting.num_hash_lookahead_tokens
@@ -112,7 +115,7 @@ class Admission:
             return []
         gaps = self._choose_gaps(policy, request, places(marked))
         segments = spliced_segments(marked, gaps, request.num_prompt_tokens, len(self.anchor))
-        paying = costs.segments_that_pay(segments, marked, len(self.anchor) % self.pool.block_size)
+        paying = costs.segments_that_pay(segments, marked, self.stager.num_unshared_anchor_tokens)
         if segments and not paying and not staged.stages:
             raise Fallback(FallbackReason.SPANS_TOO_SHORT)
         return paying
@@ -144,5 +147,5 @@ class Admission:
             raise Fallback(FallbackReason.SPAN_TOO_LONG)
         lengths = (num_prompt_tokens + self.pool.drafting.num_lookahead_tokens, longest_source)
         num_blocks = sum(-(-length // self.pool.block_size) for length in lengths) * self.pool.num_groups
-        if num_blocks > self.pool.num_usable_blocks:
+        if num_blocks + self.num_other_blocks > self.pool.num_usable_blocks:
             raise Fallback(FallbackReason.NO_ROOM)

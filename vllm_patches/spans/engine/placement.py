@@ -28,6 +28,8 @@ class Allocation(NamedTuple):
 class Placement:
     """By copying it into the request's own blocks. A feature may put another way in its place."""
 
+    copies_cached_runs = True
+
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
 
@@ -59,6 +61,10 @@ class Placement:
     def copies_for_repair(self, state: RequestState, segment: SplicedSegment) -> list[Copy]:
         """None, since the probe's are still in place."""
         return []
+
+    def unread_blocks(self, state: RequestState) -> Blocks:
+        """For a token whose result nobody wants. vLLM never reads block 0."""
+        return tuple([0] for _ in range(self.pool.num_groups))
 
     def for_workers(self, state: RequestState, step: Step, end: int) -> Step:
         return step

@@ -57,10 +57,11 @@ class Planner:
         limits: StepLimits,
         stats: SpanCacheStats,
         max_context_tokens: int | None = None,
+        sources: Sources | None = None,
     ) -> None:
         self._pool, self._limits, self._stats = pool, limits, stats
         self.max_context_tokens = max_context_tokens
-        self.sources = Sources(pool)
+        self.sources = sources or Sources(pool)
         self.states = states
         self._steps = StepBuilder(pool, self.sources, stats)
         self.probes = Probes(states, stats)
@@ -95,7 +96,7 @@ class Planner:
             # vLLM has looked for a prefix hit under hashes that are no longer the request's.
             return 0
         position = progress.position(state.plan)
-        if state.phase is Phase.WAITING and not state.cached_runs:
+        if state.phase is Phase.WAITING and not state.cached_runs and self.placement.copies_cached_runs:
             leases.take_cached_runs(state, position, self.placement)
         if state.phase is Phase.WAITING and state.plan.lacks_kept(position):
             leases.release(state, self.sources)
@@ -144,7 +145,9 @@ class Planner:
         num_needed = (
             allocation.reserved_blocks + allocation.num_new_tokens // pool.block_size * pool.num_groups
         )
-        self.pending.num_lacking_blocks[request_id] = max(num_needed - pool.num_free_blocks, 1)
+        # A hit on a recurrent state is also refused, for one step, while that state is being computed.
+        if num_needed > pool.num_free_blocks or not pool.block_sizes.recurrent:
+            self.pending.num_lacking_blocks[request_id] = max(num_needed - pool.num_free_blocks, 1)
 
     def allocated(self, request_id: str, num_tokens: int) -> None:
         pending = self.pending
@@ -245,7 +248,8 @@ class Planner:
 
     def _headroom(self, state: RequestState) -> int:
         """A block for each other running request, which may need one for its next token."""
-        return self._pool.num_groups * (self._limits.num_running - state.request.is_running)
+        num_groups = self._pool.num_groups + len(self._pool.block_sizes.recurrent)
+        return num_groups * (self._limits.num_running - state.request.is_running)
 
     def _budget(self, state: RequestState, progress: Progress, num_offered_tokens: int) -> Budget:
         pending, num_tokens = self.pending, num_offered_tokens

@@ -71,6 +71,9 @@ class Source:
             return self.tables
         return [shared + own for shared, own in zip(self.anchor.tables, self.tables, strict=True)]
 
+    def tables_of_its_row(self) -> BlockTables:
+        return self.tables_with_anchor()
+
 
 def block_ids(tables: BlockTables) -> Blocks:
     return tuple([block.block_id for block in table] for table in tables)

@@ -20,10 +20,7 @@ class Sources:
     def lease(self, document: Document) -> Source:
         source = self.leased.get(document.key)
         if source is None:
-            first = first_own_block(document)
-            tables = self._pool.take_cached(document.hashes[first:])
-            num_computed_tokens = min((first + len(tables[0])) * self._pool.block_size, len(document.tokens))
-            source = self.leased[document.key] = Source(document, first, tables, num_computed_tokens)
+            source = self.leased[document.key] = self._find(document)
             if document.anchor and not source.ready:
                 source.anchor = self.lease(document.anchor)
         source.leases += 1
@@ -64,6 +61,17 @@ class Sources:
         if source.ready:
             self._release_anchor(source)
             self.offer_once(source)
+
+    def can_go_on_from(self, source: Source, num_blocks: int) -> bool:
+        """Whether so many of its own first blocks are of use without the others."""
+        return True
+
+    def _find(self, document: Document) -> Source:
+        """With what the pool has of it."""
+        first = first_own_block(document)
+        tables = self._pool.take_cached(document.hashes[first:])
+        num_computed_tokens = min((first + len(tables[0])) * self._pool.block_size, len(document.tokens))
+        return Source(document, first, tables, num_computed_tokens)
 
     def _release_anchor(self, source: Source) -> None:
         if source.anchor:

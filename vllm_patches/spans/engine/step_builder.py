@@ -28,9 +28,8 @@ class StepBuilder:
             self._stats.record_source_work(state, source, end)
             self._sources.advance(source, end)
         if not rows:
-            # The one token of a step that only copies. It writes to block 0, which vLLM never reads.
-            null_block = tuple([0] for _ in range(self._pool.num_groups))
-            rows.append(Row(0, 1, request.prompt_token_ids[:1], null_block))
+            # The one token of a step that only copies.
+            rows.append(Row(0, 1, request.prompt_token_ids[:1], placement.unread_blocks(state)))
         copies, question = self._copies(state, proposal, placement), None
         state.num_walked_tokens = walk.end
         if revision := state.revision:
@@ -78,4 +77,4 @@ class StepBuilder:
 
 def source_row(source: Source, end: int) -> Row:
     start, tokens = source.num_computed_tokens, source.document.tokens
-    return Row(start, end, tokens[start:end], block_ids(source.tables_with_anchor()), *tokens[end : end + 1])
+    return Row(start, end, tokens[start:end], block_ids(source.tables_of_its_row()), *tokens[end : end + 1])

@@ -9,7 +9,7 @@ from typing import Any
 LAST_WORD_ON_A_STEPS_SIZE = (("_reserve_prefill_lookahead", "<0.36"), ("_clip_prefill_chunk_end", ">=0.36"))
 WITH_SPECULATION = WITH_TIER_LOCK = ">=0.33"
 WITH_MAY_LOAD_ASYNC = ">=0.34"
-WITH_PREFILL_ESTIMATOR = WITH_INVALIDATION = ">=0.36"
+WITH_PREFILL_ESTIMATOR = WITH_INVALIDATION = WITH_RECURRENT_LAYERS = ">=0.36"
 WITHOUT_INVALIDATION = "<0.36"
 
 # The connector's set of the blocks that a step may write to, from 0.36 on and before it.
@@ -53,6 +53,13 @@ def speculator_class(speculative_config: Any) -> str:
     """From 0.34 on, a checkpoint can name a class of its own. Empty before."""
     chosen = getattr(speculative_config, "speculator_config", None)
     return chosen.speculator_class.rpartition(".")[2] if chosen else ""
+
+
+def can_chain_recurrent_layers() -> bool:
+    """Before 0.36, vLLM keeps their states in other ways."""
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    return hasattr(Scheduler, "_clip_prefill_chunk_end")
 
 
 def trtllm_copies_whole_block_tables() -> bool:

@@ -1,10 +1,11 @@
 """Which features an engine wants, and which of those it can have."""
 
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from vllm_patches.core.registry import registry
+from vllm_patches.spans import interfaces
 from vllm_patches.spans.fallbacks import Obstacle
 from vllm_patches.spans.feature import PATCH_NAME, Feature, Trait
 from vllm_patches.spans.feature_list import FEATURES
@@ -25,8 +26,16 @@ def traits_of(config: Any) -> list[Trait]:
     return [trait for trait, is_there in found.items() if is_there]
 
 
-def wanted(config: Any) -> list[Feature]:
-    traits = [None, *traits_of(config)]
+def traits_of_the_cache(scheduler: interfaces.Scheduler) -> list[Trait]:
+    """By the layers that the model has: a class that can have recurrent ones may have been given none."""
+    # This comes before the check of vLLM's attributes.
+    manager = getattr(scheduler, "kv_cache_manager", None)
+    managers = getattr(getattr(manager, "coordinator", None), "single_type_managers", ())
+    return [Trait.RECURRENT] * any(type(one).__name__ == interfaces.RECURRENT_CACHE for one in managers)
+
+
+def wanted(scheduler: interfaces.Scheduler) -> list[Feature]:
+    traits = [None, *traits_of_the_cache(scheduler), *traits_of(scheduler.vllm_config)]
     switched_on = (one for one in FEATURES if one.switch is None or one.switch.read())
     return [one for one in switched_on if (one.handles or one.only_with) in traits]
 
@@ -40,12 +49,14 @@ def why_unavailable(feature: Feature) -> str:
     return registry.why_without(PATCH_NAME, feature.name)
 
 
-def obstacles_in(config: Any) -> Iterator[Obstacle]:
+def obstacles_in(config: Any, traits: Iterable[Trait]) -> Iterator[Obstacle]:
     """Those that the features find, and each trait that none handles."""
     handlers = {feature.handles: feature for feature in FEATURES}
-    for trait in traits_of(config):
+    for trait in traits:
         handler = handlers.get(trait)
-        if problem := why_unavailable(handler) if handler else "no feature handles it":
+        if handler and handler.switch and not handler.switch.read():
+            yield unhandled(trait, f"{handler.switch.name} is off")
+        elif problem := why_unavailable(handler) if handler else "no feature handles it":
             yield unhandled(trait, problem)
         elif handler and handler.obstacles:
             yield from pkgutil.resolve_name(handler.obstacles)(config)

@@ -18,7 +18,7 @@ def in_config(config: Any) -> Iterator[Obstacle]:
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     if model.runner_type != "generate" or model.is_encoder_decoder or getattr(model, "is_diffusion", False):
         yield Obstacle(FallbackReason.MODEL, "the model is not a causal decoder")
-    yield from selection.obstacles_in(config)
+    yield from selection.obstacles_in(config, selection.traits_of(config))
     if kinds := _LENGTH_DEPENDENT.intersection(
         _rope_types(getattr(model.hf_text_config, "rope_parameters", 0))
     ):
@@ -76,6 +76,10 @@ def cache_kinds(scheduler: interfaces.Scheduler) -> set[str]:
     return {type(one).__name__ for one in scheduler.kv_cache_manager.coordinator.single_type_managers}
 
 
+def attention_kinds(scheduler: interfaces.Scheduler) -> set[str]:
+    return cache_kinds(scheduler) - {interfaces.RECURRENT_CACHE}
+
+
 def keeps_whole_blocks(scheduler: interfaces.Scheduler) -> bool:
     """Whether a prefix hit brings every layer's KV for all its tokens, in blocks that have one hash each."""
     manager = scheduler.kv_cache_manager
@@ -86,19 +90,14 @@ def keeps_whole_blocks(scheduler: interfaces.Scheduler) -> bool:
 
 
 def in_scheduler(scheduler: interfaces.Scheduler) -> Iterator[Obstacle]:
-    kinds = cache_kinds(scheduler)
-    # By the layers that the model has: a class that can have recurrent ones may have been given none.
-    if "MambaManager" in kinds:
-        yield Obstacle(
-            FallbackReason.MAMBA,
-            "the model has Mamba or other recurrent layers, whose state cannot be spliced",
-        )
+    kinds = attention_kinds(scheduler)
     if not kinds or kinds - _MANAGERS:
         yield Obstacle(
             FallbackReason.MODEL, f"its cache is not plain attention's ({', '.join(kinds - _MANAGERS)})"
         )
     managers = scheduler.kv_cache_manager.coordinator.single_type_managers
-    if not all(map(compat.reads_kv_of_the_same_step, managers)):
+    attending = (one for one in managers if type(one).__name__ in kinds)
+    if not all(map(compat.reads_kv_of_the_same_step, attending)):
         # Each of our rows reads what the rows before it write in the same forward pass.
         yield Obstacle(FallbackReason.MODEL, "some of its layers cannot read KV in the step that writes it")
     if scheduler.defer_block_free and kinds != {"FullAttentionManager"}:

@@ -236,7 +236,7 @@ PARTS = (
 ALL = (*CORE, *PARTS, *(target for feature in FEATURES for target in feature.targets))
 
 # The wrappers on classes, by the process that watches over them.
-_WRAPPERS = [target for target in ALL if target.wrap]
+_WRAPPERS = [target for target in ALL if target.wrap and "." in target.attribute]
 IN_ENGINE = [one for one in _WRAPPERS if one.module.startswith(("vllm.v1.core.", "vllm.v1.executor.", _CORE))]
 IN_WORKERS = [one for one in _WRAPPERS if one.module.startswith(_RUNNER)]
-IN_FRONT_END = [one for one in _WRAPPERS if "." in one.attribute and one not in (*IN_ENGINE, *IN_WORKERS)]
+IN_FRONT_END = [one for one in _WRAPPERS if one not in (*IN_ENGINE, *IN_WORKERS)]

@@ -9,6 +9,8 @@ group with several blocks to a unit then counts as several *lanes*, each with on
     group 1, size 32     |     lane 2      |     lane 2      |
 
 So the scheduler's side deals with one size, and takes each lane for a group. The workers get vLLM's groups.
+
+A group of recurrent layers has no lane, since its blocks hold a state and not the KV of some tokens.
 """
 
 import math
@@ -34,6 +36,7 @@ class Lane(NamedTuple):
 @dataclass(frozen=True)
 class BlockSizes:
     by_group: tuple[int, ...]
+    recurrent: tuple[int, ...] = ()
 
     @cached_property
     def common(self) -> int:
@@ -48,22 +51,36 @@ class BlockSizes:
     def are_equal(self) -> bool:
         return self.common == self.smallest
 
+    @property
+    def lanes_are_groups(self) -> bool:
+        return self.are_equal and not self.recurrent
+
+    @cached_property
+    def _num_lanes(self) -> dict[int, int]:
+        sizes = enumerate(self.by_group)
+        return {group: self.common // size for group, size in sizes if group not in self.recurrent}
+
     @cached_property
     def lanes(self) -> list[Lane]:
-        counts = (self.common // size for size in self.by_group)
-        return [Lane(group, after) for group, count in enumerate(counts) for after in reversed(range(count))]
+        counts = self._num_lanes.items()
+        return [Lane(group, after) for group, count in counts for after in reversed(range(count))]
 
     def join(self, by_lane: Blocks) -> Blocks:
-        """From a table for each lane to a table for each group."""
-        if self.are_equal:
+        """From a table for each lane to a table for each group.
+
+        The recurrent groups' tables may follow the lanes. Otherwise they are made of null blocks.
+        """
+        if self.lanes_are_groups:
             return by_lane
-        lanes = iter(by_lane)
-        of_each_group = (islice(lanes, self.common // size) for size in self.by_group)
-        return tuple(list(chain.from_iterable(zip(*own, strict=True))) for own in of_each_group)
+        lanes, tables = iter(by_lane), {}
+        for group, count in self._num_lanes.items():
+            tables[group] = list(chain.from_iterable(zip(*islice(lanes, count), strict=True)))
+        tables |= {group: next(lanes, [0] * len(by_lane[0])) for group in self.recurrent}
+        return tuple(tables[group] for group in sorted(tables))
 
     def with_lanes_joined(self, step: Step) -> Step:
         """The request's own tables are vLLM's, so only those of its rows and copies are by lane."""
-        if self.are_equal:
+        if self.lanes_are_groups:
             return step
         rows = [row._replace(block_ids=row.block_ids and self.join(row.block_ids)) for row in step.rows]
         copies = [copy._replace(block_ids=self.join(copy.block_ids)) for copy in step.copies]

@@ -38,6 +38,7 @@ class Plan:
     is_shared: the request reads its sources' whole blocks in place, and copies only the rest.
     is_marked: the request has asked for its spans.
     may_copy: the pool must have room for a copy of all that is spliced.
+    stops: a step that comes to one of these positions ends there, and we lay out all steps up to the last.
     """
 
     num_prompt_tokens: int
@@ -57,6 +58,7 @@ class Plan:
     is_shared: bool = False
     is_marked: bool = True
     may_copy: bool = True
+    stops: Sequence[int] = ()
 
     @property
     def is_approximate(self) -> bool:

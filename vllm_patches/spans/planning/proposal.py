@@ -96,6 +96,7 @@ def propose(
     # generated tokens to recompute, for which there may be room only once its sources are released.
     limit = plan.num_prompt_tokens if sources else progress.num_tokens
     limit = plan.stage.end if plan.stage else limit
+    limit = min([limit, *(stop for stop in plan.stops if stop > start)])
     own = walk(
         segments, plan.next_segment(start), start, limit, budget.num_tokens, budget.num_rows, is_available
     )
@@ -121,7 +122,7 @@ def propose(
     num_final_tokens = min(own.end, plan.stage.start) if plan.stage else own.end
     if plan.stages:
         num_final_tokens = max(num_final_tokens, progress.num_computed_tokens)
-    is_last &= plan.stage is None and own.end == num_final_tokens
+    is_last &= plan.stage is None and own.end == num_final_tokens >= max(plan.stops, default=0)
     # vLLM skips a request that takes no tokens, so a step of copies or loads computes one token in vain.
     has_work = own.end > start or any(source.waits_for_blocks for source in sources.values())
     return Proposal(start, own, source_ends, num_tokens or int(has_work), is_last, num_final_tokens)
@@ -143,11 +144,11 @@ def walk(
     runs: list[Interval] = []
     position, index = start, first
     while True:
-        goal = segments[index].start if index < len(segments) else limit
+        goal = min(segments[index].start, limit) if index < len(segments) else limit
         if position < goal and num_tokens and len(runs) < num_rows:
             count = min(goal - position, num_tokens)
             runs.append((position, position + count))
             position, num_tokens = position + count, num_tokens - count
-        if position < goal or index == len(segments) or not is_available(index):
+        if position < goal or position >= limit or index == len(segments) or not is_available(index):
             return Walk(runs, range(first, index), position)
         position, index = segments[index].end, index + 1

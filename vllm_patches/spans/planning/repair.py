@@ -58,6 +58,7 @@ class Probe(NamedTuple):
     effort: scales how many tokens are chosen by their scores.
     max_runs: the most by which the gaps may add to the number of spliced stretches.
     texts: long ordinary text between the candidates. The probe computes it, and gaps are chosen in it too.
+    lead_in: each gap that is chosen by its scores starts this much earlier.
     """
 
     question_start: int
@@ -67,6 +68,7 @@ class Probe(NamedTuple):
     effort: float = 1.0
     max_runs: int = MAX_RUNS
     texts: Sequence[Interval] = ()
+    lead_in: int = 0
 
     @property
     def stretches(self) -> list[Interval]:
@@ -114,7 +116,7 @@ def choose_gaps(
     smooth = _smoothed(scores, is_open)
     best_first = np.argsort(-smooth, kind="stable")
     count = round(probe.effort * _count(probe, smooth[best_first], int(is_open.sum())))
-    is_open[best_first[:count]] = False
+    is_open[np.maximum(best_first[:count, None] - np.arange(probe.lead_in + 1), 0)] = False
     longest_first = sorted(_runs(is_open & _mask(own, len(scores))), key=lambda one: one[0] - one[1])
     longest_first = longest_first[: len(own) + probe.max_runs]
     gaps = difference(

@@ -68,7 +68,8 @@ class Stager:
     """`can_revise` is false where the KV of earlier turns cannot be repaired further."""
 
     num_anchor_tokens: int
-    block_size: int
+    # Those that each source computes for itself.
+    num_unshared_anchor_tokens: int
     can_revise: bool = True
     turns: question.Turns = field(default_factory=question.Turns)
     decode: fragments.Decode | None = None
@@ -76,7 +77,7 @@ class Stager:
 
     def plan(self, policy: GapPolicy, prompt: Prompt) -> Staged:
         """A span that is short, or like other text, is plain text. Raises `Fallback` if all are."""
-        num_unshared = self.num_anchor_tokens % self.block_size
+        num_unshared = self.num_unshared_anchor_tokens
         long = [span for span in prompt.spans if costs.pays(span, span.end - span.start, num_unshared)]
         if not long:
             raise Fallback(FallbackReason.SPANS_TOO_SHORT)

@@ -16,7 +16,7 @@ from vllm_patches.spans.features.audit import AUDIT
 from vllm_patches.spans.features.audit.job import AnswerWithAdapter, Auditing, scores_in, scoring
 from vllm_patches.spans.features.audit.labels import Drop, Shape
 from vllm_patches.spans.features.audit.verdict import NUM_TOP_TOKENS, Sampling, Scores
-from vllm_patches.spans.hooks.engine.adapters import lora_of
+from vllm_patches.spans.hooks.engine.adapters import block_sizes_of, lora_of
 from vllm_patches.spans.hooks.engine.listener import Listener
 from vllm_patches.spans.interfaces import Original
 from vllm_patches.spans.messages import Step
@@ -39,6 +39,8 @@ class _Recording:
 
 def _obstacle(scheduler: interfaces.Scheduler) -> str:
     config = scheduler.vllm_config
+    if block_sizes_of(scheduler).recurrent:
+        return "the model has recurrent layers"
     if scheduler.kv_cache_manager.prefix_cache_stats is None:
         return "statistics are off; leave out --disable-log-stats, or pass disable_log_stats=False to LLM"
     if config.model_config.logprobs_mode != "raw_logprobs":

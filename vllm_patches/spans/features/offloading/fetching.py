@@ -135,7 +135,11 @@ class Offloading(Backing):
         search.was_answered = True
         if num_blocks is not None:
             search.unanswered_since = None
-        if num_blocks is None or num_blocks <= num_present:
+        if (
+            num_blocks is None
+            or num_blocks <= num_present
+            or not self._sources.can_go_on_from(source, num_blocks)
+        ):
             source.fetch = Fetch.DONE
         elif any(one.num_missing_blocks for one in source.with_anchor()):
             source.fetch = Fetch.FOUND

@@ -1,6 +1,6 @@
 """What this feature relies on of vLLM's objects, beyond what the span cache itself does."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from vllm_patches.spans.hooks import compat
@@ -32,6 +32,15 @@ class LockingOffloadingScheduler(Protocol):
     """In the releases that hold the tiers' lock through a step."""
 
     def _release_step(self) -> None: ...
+
+
+@describes(_OFFLOADING_SCHEDULER, compat.WITH_RECURRENT_LAYERS)
+class HybridOffloadingScheduler(Protocol):
+    """For a model with recurrent layers."""
+
+    _req_status: Mapping[str, Any]
+    _lookup_groups: tuple[int, ...]
+    _sliding_window_groups: tuple[int, ...]
 
 
 @describes("vllm.v1.kv_offload.tiering.fs.manager:FileSystemTierManager")

@@ -14,6 +14,7 @@ from vllm_patches.spans.features.offloading.fingerprint import Fingerprints, fin
 from vllm_patches.spans.features.offloading.folder import Folder
 from vllm_patches.spans.features.offloading.interfaces import (
     FileTier,
+    HybridOffloadingScheduler,
     LockingOffloadingScheduler,
     OffloadingConfig,
     OffloadingConnector,
@@ -132,13 +133,15 @@ def _obstacle(scheduler: interfaces.Scheduler, connector: Any) -> str:
     if tier_contents.has_files_for_workers(side.manager):
         return "files that the workers read themselves cannot be checked; use TieringOffloadingSpec's fs tier"
     needs += [(FileTier, tier) for tier in tier_contents.file_tiers(side.manager)]
+    if block_sizes_of(scheduler).recurrent:
+        needs.append((HybridOffloadingScheduler, side))
     if compat.holds_tier_lock(side):
         needs.append((LockingOffloadingScheduler, side))
     if missing := interfaces.missing_attributes(*needs):
         return f"this vLLM has no {', '.join(missing)}"
     if not compat.stores_what_is_computed(side.config):
         return 'vLLM is told to offload only what is preempted; leave out "store_trigger"'
-    if support.cache_kinds(scheduler) != {"FullAttentionManager"}:
+    if support.attention_kinds(scheduler) != {"FullAttentionManager"}:
         return "vLLM offloads only the end of a sliding window; pass --disable-hybrid-kv-cache-manager"
     if not block_sizes_of(scheduler).are_equal:
         return "the model's layers have different block sizes; pass --disable-hybrid-kv-cache-manager"

@@ -16,10 +16,11 @@ from cachetools import TTLCache
 from vllm_patches.spans import interfaces
 from vllm_patches.spans.engine.backing import Removal
 from vllm_patches.spans.engine.pool import BlockTables
-from vllm_patches.spans.engine.source import Tier
-from vllm_patches.spans.features.offloading import tier_contents
+from vllm_patches.spans.engine.source import Tier, block_ids
+from vllm_patches.spans.features.offloading import stateless, tier_contents
 from vllm_patches.spans.features.offloading.folder import Folder
 from vllm_patches.spans.hooks import compat
+from vllm_patches.spans.hooks.engine.adapters import block_sizes_of
 from vllm_patches.spans.hooks.engine.listener import Listener
 from vllm_patches.spans.hooks.outputs import unqueued_request
 from vllm_patches.spans.interfaces import Original
@@ -44,6 +45,8 @@ class TiersAdapter:
         self._scheduler, self.connector, self._side = scheduler, connector, connector.connector_scheduler
         self.block_size, self.blocks_per_chunk = scheduler.block_size, self._side.config.blocks_per_chunk
         self._num_lookahead_tokens = num_lookahead_tokens
+        self.block_sizes = block_sizes_of(scheduler)
+        self.groups = [lane.group for lane in self.block_sizes.lanes]
         self.configured = tier_contents.configured(self._side.manager)
         self.on_step_end: Callable[[], None] = lambda: None
         self._numbers = itertools.count()
@@ -98,8 +101,12 @@ class TiersAdapter:
         from vllm.v1.kv_offload.base import make_offload_key
 
         chunks = self._padded(keys)[self.blocks_per_chunk - 1 :: self.blocks_per_chunk]
-        groups = range(len(self._side.config.kv_group_configs))
-        return [make_offload_key(key, group) for key in chunks for group in groups]
+        return [make_offload_key(key, group) for key in chunks for group in self.groups]
+
+    def by_group(self, tables: BlockTables) -> tuple[list[interfaces.Block], ...]:
+        """With null blocks for recurrent layers, which the connector neither saves nor loads."""
+        blocks = self._scheduler.kv_cache_manager.block_pool.blocks
+        return tuple([blocks[one] for one in table] for table in self.block_sizes.join(block_ids(tables)))
 
     def _new_carrier(self, keys: Sequence[bytes]) -> interfaces.Request:
         hashes = self._padded(keys)
@@ -125,7 +132,7 @@ class TiersAdapter:
         view.finished_req_ids, self._finished_ids = output.finished_req_ids | self._finished_ids, set()
         view.scheduled_new_reqs = [
             *output.scheduled_new_reqs,
-            *(NewRequestData.from_request(carrier, block_ids, []) for carrier, block_ids in carriers),
+            *(NewRequestData.from_request(carrier, tables, []) for carrier, tables in carriers),
         ]
         view.num_scheduled_tokens = output.num_scheduled_tokens | {
             carrier.request_id: carrier.num_tokens for carrier, _ in carriers
@@ -150,9 +157,8 @@ class TiersAdapter:
     def _carriers_of_saves(self) -> Iterator[tuple[interfaces.Request, Blocks]]:
         saves, self.saves = self.saves, {}
         pool = self._scheduler.kv_cache_manager.block_pool
-        groups = list(range(len(self._side.config.kv_group_configs)))
         for keys, pool_hashes in saves.values():
-            found = [blocks for one in pool_hashes if (blocks := pool.get_cached_block(one, groups))]
+            found = [blocks for one in pool_hashes if (blocks := pool.get_cached_block(one, self.groups))]
             if len(found) < len(keys):
                 continue
             # The last chunk is filled up with the span's own last block, which is never loaded from there.
@@ -161,7 +167,7 @@ class TiersAdapter:
             num_checks[0] += 1
             self._checks_files = num_checks[0] <= _MOST_CHECKS
             carrier, self._checks_files = self._new_carrier(keys), False
-            yield carrier, tuple([blocks[group].block_id for blocks in found] for group in groups)
+            yield carrier, self.block_sizes.join(block_ids(list(map(list, zip(*found, strict=True)))))
 
     def _policy_of_file_tier(self, original: Original, req_context: object) -> Any:
         """Otherwise a tier is offered only the blocks that are new in RAM."""
@@ -198,9 +204,9 @@ def _on_new_request(original: Original, request: interfaces.Request) -> None:
         request.kv_transfer_params = wishes
 
 
-def _remove_pending_job(original: Original, job_id: int, block_ids: list[int] | None) -> None:
+def _remove_pending_job(original: Original, job_id: int, ids: list[int] | None) -> None:
     """vLLM does not expect a block twice in one save."""
-    original(job_id, list(set(block_ids or ())))
+    original(job_id, list(set(ids or ())))
 
 
 class _Query:
@@ -217,9 +223,10 @@ class _Query:
     def match(self, num_present_blocks: int) -> int | None:
         tiers = self._tiers
         first = num_present_blocks - num_present_blocks % tiers.blocks_per_chunk
-        num_tokens, self.is_async = tiers.connector.get_num_new_matched_tokens(
-            self._carrier, first * tiers.block_size
-        )
+        with stateless.looking_up(tiers.connector.connector_scheduler, self._carrier, tiers.groups):
+            num_tokens, self.is_async = tiers.connector.get_num_new_matched_tokens(
+                self._carrier, first * tiers.block_size
+            )
         if num_tokens is None:
             tiers.has_unanswered_query = True
             return None
@@ -231,7 +238,8 @@ class _Query:
         from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 
         connector, carrier = self._tiers.connector, self._carrier
-        connector.update_state_after_alloc(carrier, KVCacheBlocks(tuple(tables)), self._num_matched_tokens)
+        blocks = KVCacheBlocks(self._tiers.by_group(tables))
+        connector.update_state_after_alloc(carrier, blocks, self._num_matched_tokens)
         self.on_end, self._tiers.loads[carrier.request_id] = on_end, self
         sources = compat.hit_sources(connector, carrier, self._num_matched_tokens)
         tiers = {_TIERS.get(source, Tier.REMOTE) for source in sources}

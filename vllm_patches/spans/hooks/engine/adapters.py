@@ -11,7 +11,7 @@ from vllm_patches.spans.engine.pool import BlockTables
 from vllm_patches.spans.fallbacks import FallbackReason
 from vllm_patches.spans.hooks import compat
 from vllm_patches.spans.hooks.outputs import unqueued_request
-from vllm_patches.spans.interfaces import Block
+from vllm_patches.spans.interfaces import RECURRENT_CACHE, Block
 from vllm_patches.spans.messages import Blocks
 from vllm_patches.spans.planning.block_sizes import BlockSizes
 from vllm_patches.spans.planning.drafting import Drafting
@@ -47,7 +47,8 @@ def _drafting_of(config: Any) -> Drafting:
 
 def block_sizes_of(scheduler: vllm.Scheduler) -> BlockSizes:
     managers = scheduler.kv_cache_manager.coordinator.single_type_managers
-    return BlockSizes(tuple(manager.block_size for manager in managers))
+    recurrent = (group for group, one in enumerate(managers) if type(one).__name__ == RECURRENT_CACHE)
+    return BlockSizes(tuple(manager.block_size for manager in managers), tuple(recurrent))
 
 
 class RequestAdapter:
@@ -205,7 +206,7 @@ class PoolAdapter:
         return tables
 
     def _find(self, block_hash: bytes, groups: list[int]) -> list[Block] | None:
-        if self.block_sizes.are_equal:
+        if self.block_sizes.lanes_are_groups:
             return self._pool.get_cached_block(block_hash, groups)
         lanes = self.block_sizes.lanes
         found = (self._pool.get_cached_block(lane.hash_of(block_hash), [lane.group]) for lane in lanes)

@@ -77,7 +77,7 @@ def _engine_under_construction() -> Any:
 def attach_after_missed_start(scheduler: interfaces.Scheduler, method: str) -> SpanCache:
     """So that requests with spans are at least counted."""
     cache = _attach_unready(scheduler)
-    Listeners(cache, selection.wanted(scheduler.vllm_config))
+    Listeners(cache, selection.wanted(scheduler))
     cache.lost_wrapper = cache.watch.check() or f"the engine started without calling the patched {method}"
     cache.step_aside(FallbackReason.WRAPPER_LOST)
     effect.report_none(cache.lost_wrapper)
@@ -113,7 +113,7 @@ def _make_ready(
 ) -> None:
     scheduler = cache.scheduler
     pool, vocab_size = PoolAdapter(scheduler), scheduler.vllm_config.model_config.get_vocab_size()
-    stager = Stager(len(anchor), pool.block_size, support.keeps_whole_blocks(scheduler))
+    stager = Stager(len(anchor), len(anchor) % pool.block_size, support.keeps_whole_blocks(scheduler))
     cache.admission = Admission(
         pool, policy, anchor, scheduler.max_model_len, vocab_size, stager, cache.listeners
     )
@@ -125,7 +125,7 @@ def _make_ready(
 
 def _start(engine: Any, scheduler: interfaces.Scheduler) -> None:
     cache, config = _attach_unready(scheduler, engine), engine.vllm_config
-    listeners, policy = Listeners(cache, selection.wanted(config)), arguments.gap_policy(config)
+    listeners, policy = Listeners(cache, selection.wanted(scheduler)), arguments.gap_policy(config)
     obstacle = _find_obstacle(cache) or listeners.obstacle or wait_for_other_ranks(engine)
     reports = [] if obstacle else _run_self_check(engine, listeners.available)
     limit = min(
@@ -166,10 +166,10 @@ def _find_obstacle(cache: SpanCache) -> Obstacle | None:
         return Obstacle(FallbackReason.INCOMPATIBLE_VLLM, f"this vLLM has no {', '.join(missing)}")
     if missing := _targets_without_a_wrapper():
         return Obstacle(FallbackReason.INCOMPATIBLE_VLLM, f"this vLLM has no {', '.join(missing)}")
-    in_scheduler = list(support.in_scheduler(cache.scheduler))
+    scheduler, config = cache.scheduler, cache.scheduler.vllm_config
     # Recurrent layers also turn other things off, so they are named first.
-    recurrent = [one for one in in_scheduler if one.reason is FallbackReason.MAMBA]
-    return next(chain(recurrent, support.in_config(cache.scheduler.vllm_config), in_scheduler), None)
+    recurrent = selection.obstacles_in(config, selection.traits_of_the_cache(scheduler))
+    return next(chain(recurrent, support.in_config(config), support.in_scheduler(scheduler)), None)
 
 
 def _targets_without_a_wrapper() -> list[str]:

@@ -62,11 +62,11 @@ def attention_groups(runner: ModelRunner) -> Iterator[AttentionGroup]:
             yield group
 
 
-def attention_layers(runner: ModelRunner) -> Iterator[tuple[int, str, Attention]]:
+def attention_layers(runner: ModelRunner, block_sizes: BlockSizes) -> Iterator[tuple[int, str, Attention]]:
     """Each of this worker's attention modules, after its KV cache group and its name."""
     for number, group in enumerate(runner.kv_cache_config.kv_cache_groups):
         require_attributes((KVCacheGroup, group))
-        for name in group.layer_names:
+        for name in () if number in block_sizes.recurrent else group.layer_names:
             yield number, name, runner.compilation_config.static_forward_context[name]
 
 
@@ -75,7 +75,7 @@ def cache_layers(
 ) -> Iterator[Layer]:
     """The layers that have a cache of their own. Calibration has yet to find their RoPE."""
     groups = {name: group for group in attention_groups(runner) for name in group.layer_names}
-    for cache_group, name, attention in attention_layers(runner):
+    for cache_group, name, attention in attention_layers(runner, block_sizes):
         group = groups[name]
         require_attributes((AttentionSpec, group.kv_cache_spec))
         reader = reader_for(attention)

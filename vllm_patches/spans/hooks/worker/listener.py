@@ -35,6 +35,10 @@ class WorkerListener:
         """Those beside the main one that keep KV in the pool."""
         return ()
 
+    def steps_of_the_repeated_prompt(self, steps: Iterable[Step]) -> Iterable[Step]:
+        """Each is run before the next is asked for."""
+        return steps
+
     def unscored_layers(self) -> Container[str]:
         return ()
 

@@ -59,7 +59,7 @@ class Scorer:
         self._steps = {key: step for key, step in steps.items() if step.question} if self._layers else {}
         self._in_batch, self._queries = {}, {}
         if self._runner.cudagraph_manager is not None:
-            self._runner.cudagraph_manager.span_probe_in_batch = bool(self._steps)
+            self._runner.cudagraph_manager.span_step_needs_python = bool(self._steps)
 
     def find_questions(self, batch: InputBatch) -> None:
         """A question is the end of the row that has its request's id."""
@@ -154,7 +154,7 @@ def dispatch(
 ) -> Any:
     """A full CUDA graph replays attention without Python, so a probe's step runs without one."""
     batch = original(self, num_reqs, num_tokens, *args, **kwargs)
-    if not getattr(self, "span_probe_in_batch", False) or batch.cg_mode.name != "FULL":
+    if not getattr(self, "span_step_needs_python", False) or batch.cg_mode.name != "FULL":
         return batch
     eager = type(batch.cg_mode).NONE
     return type(batch)(

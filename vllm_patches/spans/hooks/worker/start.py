@@ -8,6 +8,7 @@ import torch
 from vllm.model_executor.models.utils import extract_layer_index
 
 from vllm_patches.core.install import layers_of
+from vllm_patches.core.log import logger
 from vllm_patches.core.patch import Unsupported
 from vllm_patches.core.registry import registry
 from vllm_patches.spans.feature import PATCH_NAME
@@ -30,13 +31,13 @@ from vllm_patches.spans.worker.self_check import Failed, verify
 @torch.inference_mode()
 def prepare(worker: Worker, block_sizes: BlockSizes, features: Sequence[tuple[str, str]] = ()) -> Report:
     """`features` has the name of each that has a part in the workers, and that part as "module:Class"."""
-    return _reporting(_prepare, worker, block_sizes, features)
+    return reporting(_prepare, worker, block_sizes, features)
 
 
 @torch.inference_mode()
 def rehearse(worker: Worker, block_sizes: BlockSizes, rehearsal: Rehearsal) -> Report:
     """Only once every worker has passed `prepare`, since they wait for each other in a pass."""
-    report = _reporting(_rehearse, worker, block_sizes, rehearsal)
+    report = reporting(_rehearse, worker, block_sizes, rehearsal)
     return dataclasses.replace(report, lost_wrapper=lost_wrapper(worker.model_runner))
 
 
@@ -45,19 +46,20 @@ def _rehearse(worker: Worker, block_sizes: BlockSizes, rehearsal: Rehearsal) -> 
     return Report()
 
 
-def _reporting(check: Callable[..., Report], *args: object) -> Report:
+def reporting(check: Callable[..., Report], *args: object) -> Report:
     try:
         with monitors.paused():
             return check(*args)
     except (Failed, Unsupported) as error:
         return Report(failure=str(error))
     except Exception as error:
+        logger.debug("span_cache: the self-check raised", exc_info=True)
         return Report(failure=f"the self-check raised {type(error).__name__}: {error}")
 
 
 def _prepare(worker: Worker, block_sizes: BlockSizes, features: Sequence[tuple[str, str]]) -> Report:
     runner = worker.model_runner
-    _require_patched_runner(runner)
+    _require_patched_runner(runner, block_sizes)
     span_worker = attach(runner, block_sizes)
     listeners = span_worker.listeners
     for name, path in features:
@@ -93,12 +95,14 @@ def _prepare(worker: Worker, block_sizes: BlockSizes, features: Sequence[tuple[s
     return dataclasses.replace(report, scoring_failure=scorer.kernel_failure)
 
 
-def _require_patched_runner(runner: ModelRunner) -> None:
+def _require_patched_runner(runner: ModelRunner, block_sizes: BlockSizes) -> None:
     (record,) = (record for record in registry.status() if record.name == PATCH_NAME)
     if not layers_of(PATCH_NAME):
         raise Failed(f"in a worker the patch is {record.state}: {record.reason}")
     if not hasattr(runner, "req_states"):
         raise Failed(f"its model runner, {type(runner).__name__}, is not the one that is patched")
     require_attributes((ModelRunner, runner), (RunnerRequests, runner.req_states))
-    if type(runner.model_state).__name__ != "DefaultModelState":
+    if type(runner.model_state).__name__ != (
+        "MambaHybridModelState" if block_sizes.recurrent else "DefaultModelState"
+    ):
         raise Failed(f"it keeps state outside the KV cache ({type(runner.model_state).__name__})")
