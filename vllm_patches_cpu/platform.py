@@ -37,10 +37,11 @@ class TorchCpuPlatform(CpuPlatform):
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
         """Before the model is built, since a delta net's layer takes hold of its kernel then."""
-        from vllm_patches_cpu import recurrent
+        from vllm_patches_cpu import recurrent, state_copies
 
         super().register_triton_kernel_overrides()
         recurrent.install()
+        state_copies.install()
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, **kwargs: Any) -> str:
