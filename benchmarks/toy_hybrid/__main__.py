@@ -1,6 +1,6 @@
-"""Rules for a hybrid model's recurrent layers, on a toy that is trained here, in a minute or two.
+"""Rules for a hybrid model's recurrent layers, on a toy that is trained here, in two or three minutes.
 
-python -m benchmarks.toy_hybrid [rules] [engine] [--seed 100] [--questions 100]
+python -m benchmarks.toy_hybrid [rules] [engine] [--seed 1] [--questions 100]
 
 `rules` compares them in plain torch. `engine` counts the span cache's right answers on vLLM.
 """
@@ -81,7 +81,7 @@ def _answer(llm: object, case: Case, marked: bool) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=["rules", "engine"])
-    parser.add_argument("--seed", type=int, default=100, help="of the weights and the questions")
+    parser.add_argument("--seed", type=int, default=1, help="of the weights and the questions")
     parser.add_argument("--questions", type=int, default=100, help="of each shape")
     arguments = parser.parse_args()
     folder, rng = Path("build", f"toy-hybrid-{arguments.seed}"), random.Random(f"asked {arguments.seed}")

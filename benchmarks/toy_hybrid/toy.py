@@ -16,8 +16,10 @@ FILLER, NAMES, CODES = range(10, 400), range(400, 412), range(432, 448)
 DOCUMENTS, LENGTH = 6, 256
 # How many tokens the code stands behind its name. With None, the name is the document's title.
 SHAPES = {"near": (2, 6), "at the top": None, "far": (7, 16), "very far": (17, 48)}
-# Steps, prompts in each, and the longest document.
-_CURRICULUM = ((200, 32, 3), (200, 32, 8), (600, 16, 32), (400, 4, 192))
+# It begins on bare records, until its loss is this low.
+_HAS_UNDERSTOOD, _MOST_FIRST_STEPS = 0.1, 3000
+# Then: steps, prompts in each, and the longest document.
+_CURRICULUM = ((200, 32, 8), (600, 16, 32), (400, 4, 192))
 _CONFIG = {
     **{"vocab_size": 512, "hidden_size": 64, "intermediate_size": 64, "shared_intermediate_size": 64},
     **{"num_hidden_layers": 4, "layer_types": ["mamba", "attention"] * 2, "num_local_experts": 0},
@@ -73,18 +75,29 @@ def train(folder: Path, seed: int) -> None:
         # As in trained models, some heads remember for long.
         mixer.dt_bias.data = torch.linspace(-4, 0, len(mixer.dt_bias))
     optimiser = torch.optim.AdamW(model.parameters(), 3e-3, betas=(0.9, 0.98))
+
+    def learn(batch: int, longest: int) -> float:
+        lengths = [rng.randint(3, longest) for _ in range(DOCUMENTS)]
+        lessons = [_lesson(rng, rng.sample(lengths, DOCUMENTS)) for _ in range(batch)]
+        tokens, answers = map(torch.tensor, zip(*lessons, strict=True))
+        logits = model(tokens, logits_to_keep=3 * DOCUMENTS, use_cache=False).logits[:, 2::3]
+        loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), answers)
+        optimiser.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimiser.step()
+        return loss.item()
+
+    # For some hundreds of steps it only guesses among the codes that it has seen.
+    for _ in range(_MOST_FIRST_STEPS):
+        if learn(32, 3) < _HAS_UNDERSTOOD:
+            break
     for number, (steps, batch, longest) in enumerate(_CURRICULUM):
         for step in range(steps):
             if number == len(_CURRICULUM) - 1:
                 optimiser.param_groups[0]["lr"] = 1e-3 * (1 - step / steps)
-            lengths = [rng.randint(3, longest) for _ in range(DOCUMENTS)]
-            lessons = [_lesson(rng, rng.sample(lengths, DOCUMENTS)) for _ in range(batch)]
-            tokens, answers = map(torch.tensor, zip(*lessons, strict=True))
-            logits = model(tokens, logits_to_keep=3 * DOCUMENTS, use_cache=False).logits[:, 2::3]
-            loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), answers)
-            optimiser.zero_grad()
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
-            optimiser.step()
-        print(f"{steps} steps on documents of up to {longest} tokens: loss {loss.item():.3f}", flush=True)
+            loss = learn(batch, longest)
+        print(f"{steps} steps on documents of up to {longest} tokens: loss {loss:.3f}", flush=True)
+    if loss > _HAS_UNDERSTOOD:
+        raise SystemExit("The toy has not learnt to recall. Try another seed.")
     model.save_pretrained(folder)
