@@ -59,7 +59,12 @@ class Operator:
         for (number, salt), span_id in self._ids.items():
             is_listed = span_id in await self._list()
             damaged = self._server.metric("span_cache_damaged_files_total")
+            too_short = self._server.metric("span_cache_fallbacks_total", reason="spans_too_short")
             is_hit = await self._num_cached_tokens(number, salt) == len(DOCUMENTS[number])
+            if self._server.metric("span_cache_fallbacks_total", reason="spans_too_short") > too_short:
+                # On a hybrid model, one that is no longer than the anchor is not looked up.
+                self.counts["too_short"] += 1
+                continue
             # Its files may push out those of the next document.
             await asyncio.sleep(0.1)
             is_hit |= is_listed and self._server.metric("span_cache_damaged_files_total") > damaged
