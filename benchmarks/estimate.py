@@ -22,10 +22,11 @@ from tests.spans.server import Server, serve
 from vllm_patches.bench import prompts, samples, sets
 
 Body = dict[str, Any]
-# The usual size of a repair was set from the logs of seed 300.
-GRANITE, SEED = "ibm-granite/granite-4.0-350m", 400
+GRANITE, SEED = "ibm-granite/granite-4.0-350m", 300
+# Each gives a log one small corpus. The usual size of a repair was set from seed 300.
+SEEDS = [500, 600]
 MOST_ERROR, MOST_SECONDS = 0.1, 300
-# The set, its requests, and their documents' number and length.
+# The set, its requests for each seed, and their documents' number and length.
 LOGS = (("look-alike", 40, 6, 150), ("tool-result", 32, 3, 400), ("four-turns", 80, 6, 150))
 
 
@@ -64,12 +65,12 @@ def without_markers(body: Body) -> Body:
     )
 
 
-def is_accurate(model: str, folder: Path) -> bool:
+def is_accurate(model: str, seeds: Sequence[int], folder: Path) -> bool:
     logs, real, errors = {}, {}, []
     options = ["--max-model-len=4096", "--kv-cache-memory-bytes=8589934592", "--block-size=16"]
     with serve(model, folder / "server.log", *options, VLLM_V1_SPANS_DISCOVER="1") as server:
         for name, count, *shape in LOGS:
-            examples = sets.generate(name, count, SEED, *shape)
+            examples = [one for seed in seeds for one in sets.generate(name, count, seed, *shape)]
             bodies = logs[name] = [{"messages": prompts.chat(one, True), "max_tokens": 1} for one in examples]
             real[name, "marked"] = computed(server, bodies, f"{name} marked")
             real[name, "discovered"] = computed(
@@ -109,11 +110,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=["accuracy", "speed"])
     parser.add_argument("--model", default=GRANITE)
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS, help="of the logs for `accuracy`")
     parser.add_argument("--requests", type=int, nargs="+", default=[10_000, 100_000])
     arguments, met = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as name:
         if "accuracy" in arguments.parts:
-            met["within 10%"] = is_accurate(arguments.model, Path(name))
+            met["within 10%"] = is_accurate(arguments.model, arguments.seeds, Path(name))
         if "speed" in arguments.parts:
             met["quick, linear and flat"] = is_quick(arguments.model, arguments.requests, Path(name))
     print(*(f"{target}: {'met' if passed else 'MISSED'}" for target, passed in met.items()), sep="\n")
