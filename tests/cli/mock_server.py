@@ -1,7 +1,7 @@
 """A small stand-in for `vllm serve` on loopback, with switches for each way that a server can differ or fail.
 
 Its model adds up a random vector for each token and the one before it, and favours the latest. A span's first
-token has not seen the one before it, so splicing changes the answer a little, as it does in a real model.
+tokens have not seen what came before, so splicing changes the answer a little, as it does in a real model.
 """
 
 import contextlib
@@ -40,6 +40,8 @@ class MockVllm:
     max_model_len: int = 1024
     max_logprobs: int = 20
     gap_length: int = 32
+    shortest_span: int = 0
+    mamba_block_size: int | None = None
     ranks: int = 1
     api_key: str = ""
     usage_details: bool = False
@@ -99,7 +101,8 @@ class MockVllm:
             self._counters["multimodal"] += len(self.received) % 9 == 0
         counters = Counter() if self.metrics == "another replica's" else self._counters
         lines = [f'vllm:generation_tokens_total{{engine="0"}} {counters["generated"]:e}']
-        lines.append('vllm:cache_config_info{block_size="16",cache_dtype="fp8",mamba_cache_dtype="auto"} 1.0')
+        labels = f'cache_dtype="fp8",mamba_block_size="{self.mamba_block_size}",mamba_cache_dtype="auto"'
+        lines.append(f"vllm:cache_config_info{{{labels}}} 1.0")
         if self.span_cache:
             lines.append(f'vllm:span_cache_reused_tokens_total{{engine="0"}} {counters["reused"]:.1f}')
             for reason in counters.keys() - {"generated", "reused"}:
@@ -173,6 +176,10 @@ class MockVllm:
             raise Refusal(500, "EngineCore encountered an issue.")
         if gap is None and fault == "gap policy raises":
             fallback = "gap_policy"
+        if gap is None and fault == "attention is spread":
+            fallback = "attention_too_spread"
+        if any(0 < end - start - (gap or 0) < self.shortest_span for start, end in spans):
+            fallback = "spans_too_short"
         if spans and fallback:
             self._counters[fallback] += 1
         own, before = list(prompt), [0, *prompt[:-1]]
@@ -185,8 +192,8 @@ class MockVllm:
             self._stored.add(source)
             reused += warm * max(end - first, 0)
             cut_off += range(first, end)
-            if first == start or (fault == "gap falls short" and end - start == 2):
-                before[first] = 0
+            if first == start or (fault == "gap falls short" and first == end - 1):
+                before[first : min(first + 16, end)] = [0] * (min(first + 16, end) - first)
             if fault == "wrong KV" or (warm and fault == "stored KV decays"):
                 own[first:end] = [token + 1 for token in own[first:end]]
         self._counters.update(generated=1, reused=reused)

@@ -14,6 +14,7 @@ ALL_WELL = {
     "first token": "note",
 }
 NO_COUNTS = {"metrics": "hidden", "chat_template": False}
+NO_CHATS, NO_SPLICE = {"chat_template": False}, dict.fromkeys(["chat", "answers", "spliced KV"], "skip")
 KINDS_OF_EVIDENCE = [{}, {"usage_details": True}, {"metrics": "busy"}, {"metrics": "off"}, NO_COUNTS]
 
 
@@ -45,6 +46,10 @@ def examine(doctor, monkeypatch):
         ({"gap_length": 4096}, {"gap policy": "note"}, "by /metrics"),
         ({"max_model_len": 48}, {"gap policy": "note", "answers": "skip"}, "12 of 12"),
         ({"chaotic_model": True}, {"spliced KV": "skip"}, "by /metrics"),
+        ({"shortest_span": 16, "metrics": "busy"}, {"gap policy": "skip"}, "With other traffic"),
+        ({"shortest_span": 170, "max_model_len": 4096}, {}, "by /metrics"),
+        ({"shortest_span": 230, "max_model_len": 4096, **NO_CHATS}, NO_SPLICE, "by /metrics"),
+        ({"mamba_block_size": 576}, {"spliced KV": "skip"}, "by /metrics"),
         ({"can_read": False}, {"answers": "skip"}, "by /metrics"),
     ],
     ids=str,
@@ -59,6 +64,12 @@ def test_answers_that_are_lost_in_some_shapes_fail_and_the_shapes_are_named(exam
     failure = examine(fault="loses a question before the spans").only_failure()
     assert failure["name"] == "answers"
     assert "last 6 (6 without spans); question first 0 (6 without spans); tool result 0" in failure["detail"]
+
+
+def test_a_policy_that_ran_exactly_is_noted_with_the_servers_reason(examine):
+    check = examine(fault="attention is spread").check("gap policy")
+    assert (check["state"], check["remedy"]) == ("note", "")
+    assert FallbackReason.ATTENTION_TOO_SPREAD.description in check["detail"]
 
 
 def test_discovery_does_not_splice_the_exact_reference(examine):

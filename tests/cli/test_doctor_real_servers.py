@@ -1,4 +1,4 @@
-"""Real servers on which spans do not work. The good ones are in tests/install/test_serving.py."""
+"""Real servers that are unusual, or on which spans do not work. See also tests/install/test_serving.py."""
 
 from tests.spans.server import serve
 from vllm_patches.spans.fallbacks import FallbackReason
@@ -23,3 +23,13 @@ def test_gpt2_fails_for_its_learned_positions(doctor, tmp_path):
     with serve("openai-community/gpt2", tmp_path / "log", *SMALL) as server:
         failure = doctor(server.url).only_failure()
     assert f"`self_check`: {FallbackReason.SELF_CHECK.description}" in failure["detail"]
+
+
+def test_a_hybrid_model_passes_without_the_check_that_cannot_judge_it(doctor, tmp_path):
+    from tests import tiny_models
+
+    model = tiny_models.build("lfm2", tmp_path / "model", chat=True)
+    with serve(model, tmp_path / "log", "--max-model-len=4096", VLLM_V1_SPANS_RECURRENT="force") as server:
+        outcome = doctor(server.url)
+    assert outcome.status == 0
+    assert [outcome.states[name] for name in ("reuse", "chat", "spliced KV")] == ["pass", "pass", "skip"]

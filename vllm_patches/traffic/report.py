@@ -80,7 +80,7 @@ def _totals(found: Estimate) -> Iterator[str]:
         yield f"{mode:12}{found.computed_tokens[mode]:16,}{gain(found.computed_tokens, mode):7.2f}x  {detail}"
     if not found.is_marked:
         yield f"The log marks nothing, so `marked` marks parts of {AUTO_MIN_TOKENS} tokens or more."
-        yield "It cannot see documents that are joined into one string."
+        yield "Only `discovered` can see documents that are joined into one string."
 
 
 def _curve(found: Estimate) -> Iterator[str]:

@@ -51,7 +51,7 @@ def configure(model: str, options: dict[str, Any]) -> Any:
     if model_config.is_attention_free or model_config.is_hybrid:
         raise CannotEstimate(
             "There is no estimate for a model with Mamba or other recurrent layers, for which the span cache "
-            "steps aside by default. Try it with VLLM_V1_SPANS_RECURRENT=1 and `vllm-patches replay`."
+            "steps aside by default. Serve it with VLLM_V1_SPANS_RECURRENT=1, and use `vllm-patches replay`."
         )
     config = arguments.create_engine_config()
     if obstacle := next(support.in_config(config), None):

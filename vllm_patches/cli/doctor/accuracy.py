@@ -11,6 +11,7 @@ from vllm_patches.cli.doctor.prompts import Probes
 from vllm_patches.cli.doctor.report import REPORT_A_BUG, Check
 from vllm_patches.cli.doctor.server import Markers, Server, new_salt
 from vllm_patches.problem import Problem
+from vllm_patches.spans.fallbacks import FallbackReason
 
 
 class Accuracy:
@@ -31,15 +32,15 @@ class Accuracy:
         self._tolerance = min(max(4 * self._rounding, 0.2 * self._other_text), 0.6 * self._other_text)
 
     def markers_change_answers(self) -> bool:
-        moved = self._from_exact(self._probes.plain, self._probes.shredded)
-        return moved > min(max(3 * self._rounding, 0.05 * self._other_text), self._tolerance)
+        least = min(max(3 * self._rounding, 0.05 * self._other_text), self._tolerance)
+        return any(self._from_exact(self._probes.plain, marks) > least for marks in self._probes.cut_off)
 
     def warm_equals_cold(self, warm: Sequence[Answer], cold: Sequence[Answer]) -> Check:
         fault = "The answer depends on whether the documents were stored already."
         return self._equal("warm = cold", distance(warm, cold), fault)
 
     def full_gap_equals_unmarked(self) -> Check:
-        apart = self._from_exact(self._probes.plain, self._probes.shredded_with_full_gap)
+        apart = self._from_exact(self._probes.plain, self._probes.with_full_gap)
         return self._equal(
             "full gap = exact", apart, "Recomputing whole spans does not give the exact answer."
         )
@@ -49,7 +50,15 @@ class Accuracy:
 
         Right KV moves it no further than another lead does, since that is all that the stored copy has seen.
         """
-        spliced = self._from_exact(self._probes.plain, self._probes.second_half)
+        if self._server.metrics.has_recurrent_layers:
+            detail = "Recurrent layers skip spliced text, which moves this check's answer as wrong KV would."
+            return Check("spliced KV", "skip", detail)
+        reply = self._server.complete(self._probes.plain, new_salt(), self._probes.second_half, counted=True)
+        spliced = distance(self._exact, reply.answers)
+        # The reason alone may be another client's.
+        is_unmoved = spliced <= max(3 * self._rounding, 1e-4 * self._other_text)
+        if is_unmoved and FallbackReason.SPANS_TOO_SHORT.label in reply.fallback_reasons:
+            return Check("spliced KV", "skip", "The server took this check's spans for too short to splice.")
         other_lead, other_text = self._from_exact(self._probes.with_other_lead), self._other_text
         # Any context at all upsets a model with random weights, so it can pass here but not fail.
         too_sensitive = other_lead > 0.6 * other_text

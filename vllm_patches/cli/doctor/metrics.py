@@ -35,7 +35,9 @@ class Metrics:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._usable = True
-        dtypes = (sample.labels.get("cache_dtype") for sample in self._samples(_CACHE_CONFIG))
+        configs = [sample.labels for sample in self._samples(_CACHE_CONFIG)]
+        self.has_recurrent_layers = any(one.get("mamba_block_size", "").isdigit() for one in configs)
+        dtypes = (one.get("cache_dtype") for one in configs)
         self.kv_cache_dtype = next(map(connection.quote, filter(None, dtypes)), None)
 
     def settings(self) -> list[str]:

@@ -14,6 +14,8 @@ MOST_TOKENS = 1100
 SHORTEST_MAX_MODEL_LEN = 48
 _LEAD = 8
 _PROBES = 6
+# The fewest tokens that any server splices, and more than the anchor, which is the fewest on a hybrid model.
+_SHORT_SPAN, _LONG_SPAN = 16, 224
 
 
 def made_up_tokens() -> list[int]:
@@ -58,10 +60,10 @@ class MovedDocuments:
 
 
 class Probes:
-    """Short prompts that end one token after a document, where the answer depends most on its KV."""
+    """Prompts that end one token after a document, where the answer depends most on its KV."""
 
     def __init__(self, tokens: Tokens, max_model_len: int) -> None:
-        length = min(max_model_len // 3, 192)
+        length = min(max_model_len // 3, 2 * _LONG_SPAN)
         half, end = length // 2, _LEAD + length
         starts = [61 * number for number in range(_PROBES)]
         self.plain = [tokens.lead(start) + tokens.passage(start + _LEAD - 1, length + 1) for start in starts]
@@ -77,12 +79,13 @@ class Probes:
         ]
         # Each spliced token has seen at least half of the document, so a right splice changes little.
         self.second_half = {STARTS: [_LEAD], CROSS_STARTS: [end], GAP_LENGTH: half}
-        # Spans of two tokens have seen next to nothing, so splicing them changes much.
-        shreds = {STARTS: list(range(end - 8, end, 2)), CROSS_STARTS: [end]}
-        self.shredded = {**shreds, GAP_LENGTH: 0}
-        self.shredded_with_full_gap = {**shreds, GAP_LENGTH: 2}
+        # A span that is cut from the document's end has not seen the rest, so splicing it changes much.
+        self.cut_off = [
+            {STARTS: [end - count], CROSS_STARTS: [end], GAP_LENGTH: 0} for count in (_SHORT_SPAN, half)
+        ]
+        self.with_full_gap = {**self.cut_off[0], GAP_LENGTH: _SHORT_SPAN}
 
 
 def chat_documents(max_model_len: int) -> list[str]:
-    words = max(min(max_model_len // 12, 100), 4)
-    return [" ".join(text.split()[:words]) for text in list(DOCUMENTS.values())[:2]]
+    count, words = max(min(max_model_len // 12, _LONG_SPAN), 4), TEXT.split()
+    return [" ".join(words[start : start + count]) for start in (0, count)]

@@ -13,12 +13,15 @@ _ROUNDS = 3
 _DESCRIPTIONS = {reason.label: reason.description for reason in FallbackReason}
 
 
+def _causes(reasons: Collection[str]) -> str:
+    unknown = "This version of doctor does not know that reason."
+    return " ".join(f"`{reason}`: {_DESCRIPTIONS.get(reason, unknown)}" for reason in sorted(reasons))
+
+
 def ran_exactly(name: str, reasons: Collection[str]) -> Check:
     """The failure of a check whose requests the server counted as fallbacks."""
-    unknown = "This version of doctor does not know that reason."
-    causes = " ".join(f"`{reason}`: {_DESCRIPTIONS.get(reason, unknown)}" for reason in sorted(reasons))
     remedy = "Remove that cause, or serve without spans. The server's log has more, after `span_cache:`."
-    return Check(name, "fail", f"The server computes marked requests exactly. {causes}", remedy)
+    return Check(name, "fail", f"The server computes marked requests exactly. {_causes(reasons)}", remedy)
 
 
 class Reuse:
@@ -71,6 +74,9 @@ class Reuse:
         detail = f"With the server's own policy, {reply.count.tokens} of {total} span tokens were reused."
         if reply.count.tokens:
             return Check("gap policy", "pass", detail, figures=figures)
+        if reply.fallback_reasons:
+            detail += f" {_causes(reply.fallback_reasons)}"
+            return Check("gap policy", "note", detail, figures=figures)
         remedy = f"If your documents are no longer than {self._documents.length} tokens, shorten the gap."
         return Check("gap policy", "note", detail, remedy, figures)
 

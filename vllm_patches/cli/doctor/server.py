@@ -90,7 +90,7 @@ class Server:
     def complete(
         self, prompts: Sequence[list[int]], salt: str, marks: Markers | None = None, counted: bool = False
     ) -> Reply:
-        """With `counted`, `/metrics` is read before and after, and there must be one prompt."""
+        """With `counted`, `/metrics` is read before and after. A count is of use only for one prompt."""
         # Without the switch, a server with discovery would splice the prompts that are meant to be exact.
         keys = marks or {markers.SWITCH: False}
         body = {"prompt": prompts, "max_tokens": 1, "vllm_xargs": keys, "logprobs": self._top_logprobs}

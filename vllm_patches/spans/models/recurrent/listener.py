@@ -87,7 +87,7 @@ class RecurrentListener(Listener):
         if RECURRENT.read() != FORCED:
             result = recall.check(cache, cache.admission.policy)
             if not result.has_passed:
-                raise Unsupported(str(result))
+                raise Unsupported(f"{result}. To measure it all the same, set {RECURRENT.name}={FORCED}")
             self._verdict = str(result)
 
     def _split(
