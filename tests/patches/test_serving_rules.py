@@ -1,13 +1,16 @@
 """The decisions of the server's patches, without a server."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 import vllm_patches
 from tests.patches.isolation import only_on, patched
 from vllm_patches.patches import BUILT_IN, service_links, strict_roles
+from vllm_patches.patches.rank_affinity import client
 from vllm_patches.patches.rank_affinity.choice import Ranks, describe
+from vllm_patches.spans.planning import question
 
 USER, TOOL = {"role": "user", "content": "A"}, {"role": "tool", "content": "B"}
 CALL = {"role": "assistant", "content": "", "tool_calls": [{"id": "1"}]}
@@ -81,3 +84,18 @@ def test_behind_the_rust_front_end_the_status_says_what_has_no_effect():
     assert found["span_cache"] == ("applied", True)
     # Those that are only on by default do not stop a strict server.
     assert patched(states, **rust, VLLM_PATCHES_STRICT="1").value["strict_roles"] == ("unsupported", True)
+
+
+def test_requests_that_have_ended_are_no_load_while_the_coordinator_is_silent(monkeypatch):
+    monkeypatch.setattr(client, "_turns", lambda config: question.Turns())
+    balancer = SimpleNamespace(core_engines=["a", "b"], lb_engines=[[0, 0], [0, 0]], client_count=1)
+    balancer.engine_inflight, balancer.reqs_in_flight = Counter(a=0, b=0), {}
+    balancer.vllm_config = SimpleNamespace(model_config=None)
+    request = SimpleNamespace(request_id="1", data_parallel_rank=None, prompt_token_ids=list(range(300)))
+    request.sampling_params = SimpleNamespace(extra_args=None)
+    request.cache_salt = request.lora_request = None
+
+    def as_told(self, request):
+        return self.core_engines[request.data_parallel_rank]
+
+    assert len({client.choose_engine(as_told, balancer, request) for _ in range(10)}) == 1

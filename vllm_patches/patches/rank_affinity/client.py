@@ -33,8 +33,9 @@ def choose_engine(original: Callable[..., Any], self: Any, request: Any) -> Any:
         engine = original(self, request)
     finally:
         request.data_parallel_rank = None
-    if rank is not None:
-        # vLLM counts only the requests that it has placed itself as waiting.
+    # vLLM counts only the requests that it has placed itself as waiting. They stay in that count until the
+    # coordinator's next, so a lone API server goes by what it has in flight, which is exact.
+    if rank is not None and not (self.client_count == 1 and own):
         counts[rank][0] += self.client_count
     ranks.sent(prompt, engines.index(engine))
     return engine
