@@ -7,6 +7,7 @@ import random
 from collections.abc import Sequence
 
 from vllm_patches.bench.samples import DOCUMENTS
+from vllm_patches.spans.planning.costs import MIN_SPLICED_TOKENS
 from vllm_patches.spans.prompt.markers import CROSS_STARTS, GAP_LENGTH, STARTS
 
 TEXT = " ".join(DOCUMENTS.values())
@@ -14,8 +15,8 @@ MOST_TOKENS = 1100
 SHORTEST_MAX_MODEL_LEN = 48
 _LEAD = 8
 _PROBES = 6
-# The fewest tokens that any server splices, and more than the anchor, which is the fewest on a hybrid model.
-_SHORT_SPAN, _LONG_SPAN = 16, 224
+# A hybrid model splices only spans that are longer than the anchor, so this has to be.
+_LONG_SPAN = 224
 
 
 def made_up_tokens() -> list[int]:
@@ -81,9 +82,10 @@ class Probes:
         self.second_half = {STARTS: [_LEAD], CROSS_STARTS: [end], GAP_LENGTH: half}
         # A span that is cut from the document's end has not seen the rest, so splicing it changes much.
         self.cut_off = [
-            {STARTS: [end - count], CROSS_STARTS: [end], GAP_LENGTH: 0} for count in (_SHORT_SPAN, half)
+            {STARTS: [end - count], CROSS_STARTS: [end], GAP_LENGTH: 0}
+            for count in (MIN_SPLICED_TOKENS, half)
         ]
-        self.with_full_gap = {**self.cut_off[0], GAP_LENGTH: _SHORT_SPAN}
+        self.with_full_gap = {**self.cut_off[0], GAP_LENGTH: MIN_SPLICED_TOKENS}
 
 
 def chat_documents(max_model_len: int) -> list[str]:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from vllm_patches.core.temporarily import replaced
 from vllm_patches.spans import interfaces
 
 
@@ -18,19 +19,7 @@ def looking_up(side: Any, carrier: interfaces.Request, groups: Sequence[int]) ->
     config = side.config._replace(kv_group_configs=tuple(configs[group] for group in groups))
     states = tuple(status.group_states[group] for group in groups)
     with (
-        _changed(side, config=config, _lookup_groups=tuple(range(len(groups))), _sliding_window_groups=()),
-        _changed(status, config=config, group_states=states),
+        replaced(side, config=config, _lookup_groups=tuple(range(len(groups))), _sliding_window_groups=()),
+        replaced(status, config=config, group_states=states),
     ):
         yield
-
-
-@contextlib.contextmanager
-def _changed(holder: object, **values: object) -> Iterator[None]:
-    before = {name: getattr(holder, name) for name in values}
-    try:
-        for name, value in values.items():
-            setattr(holder, name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(holder, name, value)

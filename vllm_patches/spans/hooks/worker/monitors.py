@@ -8,6 +8,8 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
+from vllm_patches.core.temporarily import replaced
+
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
@@ -17,18 +19,8 @@ def paused() -> Iterator[None]:
         stack.enter_context(gpu_sync_debug.gpu_sync_allowed())
         # The monitor has no off switch, but its hooks on all compilers report through this one function.
         if hasattr(jit_monitor, "_handle_jit_event"):
-            stack.enter_context(_replaced(jit_monitor, "_handle_jit_event", lambda *args, **kwargs: None))
+            stack.enter_context(replaced(jit_monitor, _handle_jit_event=lambda *args, **kwargs: None))
         # It also makes Triton print whenever it tunes a kernel.
         if knobs := sys.modules.get("triton.knobs"):
-            stack.enter_context(_replaced(knobs.autotuning, "print", False))
+            stack.enter_context(replaced(knobs.autotuning, print=False))
         yield
-
-
-@contextlib.contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
