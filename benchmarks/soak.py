@@ -293,6 +293,7 @@ def main() -> int:
         "a block leaked": result.every_block_returned,
         "state leaked": not result.leaks,
         "the operator found a fault": not result.faults,
+        "a document was too short to splice": arguments.hybrid or "too_short" not in result.operations,
         "nothing was preempted": result.preemptions > 0,
         "no block was shared": not arguments.share or result.shared_blocks["checked"] > 0,
         "a shared block was written": not result.shared_blocks.get("written"),

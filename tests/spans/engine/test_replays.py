@@ -32,8 +32,8 @@ def test_follow_ups_cost_no_more_as_the_history_grows(tiny, template):
     assert sum(stock) < sum(ours) < 3 * sum(stock)
 
 
-@pytest.mark.parametrize(("name", "most"), [("prunes once", 1.0), ("prunes each turn", 0.9)])
-def test_with_discovery_an_agent_that_prunes_keeps_its_prefix_hits(tiny, template, name, most):
+@pytest.mark.parametrize(("name", "gains"), [("prunes once", False), ("prunes each turn", True)])
+def test_with_discovery_an_agent_that_prunes_keeps_its_prefix_hits(tiny, template, name, gains):
     sent = workloads.agents(template, name, 0)[:16]
     stock, ours = (sum(computed(tiny, mode, sent)) for mode in ("stock", "discovered"))
-    assert 0 < ours <= most * stock
+    assert 0 < ours < 0.9 * stock if gains else ours == stock
