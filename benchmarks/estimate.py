@@ -1,6 +1,8 @@
 """`vllm-patches estimate`: how near it comes to a real server, and its time and memory on long logs.
 
-python -m benchmarks.estimate accuracy speed [--model M] [--requests 10000 100000]
+python -m benchmarks.estimate accuracy speed [--text SQUAD] [--model M] [--requests 10000 100000]
+
+With `--text`, `accuracy` has one more log: conversations about that file's paragraphs, with its questions.
 """
 
 import argparse
@@ -20,14 +22,20 @@ import psutil
 
 from tests.spans.server import Server, serve
 from vllm_patches.bench import prompts, samples, sets
+from vllm_patches.bench.data import Example, Turn
 
 Body = dict[str, Any]
 GRANITE, SEED = "ibm-granite/granite-4.0-350m", 300
-# Each gives a log one small corpus. The usual size of a repair was set from seed 300.
-SEEDS = [500, 600]
+# Each gives a log one small corpus. The usual repair was chosen with seeds of up to 800.
+SEEDS = [900, 1000]
 MOST_ERROR, MOST_SECONDS = 0.1, 300
 # The set, its requests for each seed, and their documents' number and length.
-LOGS = (("look-alike", 40, 6, 150), ("tool-result", 32, 3, 400), ("four-turns", 80, 6, 150))
+LOGS = (
+    ("look-alike", 40, 6, 150),
+    ("tool-result", 32, 3, 400),
+    ("four-topics", 40, 6, 150),
+    ("four-turns", 40, 6, 150),
+)
 
 
 def estimate(model: str, bodies: Iterable[Body], folder: Path) -> tuple[dict[str, int], float, int]:
@@ -65,24 +73,40 @@ def without_markers(body: Body) -> Body:
     )
 
 
-def is_accurate(model: str, seeds: Sequence[int], folder: Path) -> bool:
-    logs, real, errors = {}, {}, []
+def real_conversations(squad: Path, seed: int) -> Iterator[Example]:
+    """Ten, about 6 of 12 paragraphs. Each of the four turns asks about another."""
+    rng, articles = random.Random(seed), json.loads(squad.read_bytes())["data"]
+    corpus = rng.sample([paragraph for article in articles for paragraph in article["paragraphs"]], 12)
+    for shown in (rng.sample(corpus, 6) for _ in range(10)):
+        history: list[Turn] = []
+        for asked in (rng.choice(paragraph["qas"]) for paragraph in rng.sample(shown, 4)):
+            yield Example(asked["question"], tuple(one["context"] for one in shown), history=tuple(history))
+            history.append(Turn(asked["question"], asked["answers"][0]["text"]))
+
+
+def accuracy(model: str, seeds: Sequence[int], squad: Path | None, folder: Path) -> dict[str, bool]:
+    examples = {
+        name: [one for seed in seeds for one in sets.generate(name, count, seed, *shape)]
+        for name, count, *shape in LOGS
+    }
+    if squad:
+        examples["real text"] = [one for seed in seeds for one in real_conversations(squad, seed)]
+    logs, real, met = {}, {}, {}
     options = ["--max-model-len=4096", "--kv-cache-memory-bytes=8589934592", "--block-size=16"]
     with serve(model, folder / "server.log", *options, VLLM_V1_SPANS_DISCOVER="1") as server:
-        for name, count, *shape in LOGS:
-            examples = [one for seed in seeds for one in sets.generate(name, count, seed, *shape)]
-            bodies = logs[name] = [{"messages": prompts.chat(one, True), "max_tokens": 1} for one in examples]
+        for name, some in examples.items():
+            bodies = logs[name] = [{"messages": prompts.chat(one, True), "max_tokens": 1} for one in some]
             real[name, "marked"] = computed(server, bodies, f"{name} marked")
             real[name, "discovered"] = computed(
                 server, list(map(without_markers, bodies)), f"{name} discovered"
             )
     for name, bodies in logs.items():
         found = estimate(model, bodies, folder)[0]
-        for mode in ("marked", "discovered"):
-            errors.append(found[mode] / real[name, mode] - 1)
-            figures = f"server {real[name, mode]:6}, estimate {found[mode]:6} ({errors[-1]:+.1%})"
-            print(f"{name:12}{mode:11} {figures}")
-    return max(map(abs, errors)) <= MOST_ERROR
+        errors = {mode: found[mode] / real[name, mode] - 1 for mode in ("marked", "discovered")}
+        for mode, error in errors.items():
+            print(f"{name:12}{mode:11} server {real[name, mode]:6}, estimate {found[mode]:6} ({error:+.1%})")
+        met[f"{name} within 10%"] = max(map(abs, errors.values())) <= MOST_ERROR
+    return met
 
 
 def long_log(count: int) -> Iterator[Body]:
@@ -111,11 +135,12 @@ def main() -> int:
     parser.add_argument("parts", nargs="+", choices=["accuracy", "speed"])
     parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS, help="of the logs for `accuracy`")
+    parser.add_argument("--text", type=Path, metavar="SQUAD")
     parser.add_argument("--requests", type=int, nargs="+", default=[10_000, 100_000])
     arguments, met = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as name:
         if "accuracy" in arguments.parts:
-            met["within 10%"] = is_accurate(arguments.model, arguments.seeds, Path(name))
+            met |= accuracy(arguments.model, arguments.seeds, arguments.text, Path(name))
         if "speed" in arguments.parts:
             met["quick, linear and flat"] = is_quick(arguments.model, arguments.requests, Path(name))
     print(*(f"{target}: {'met' if passed else 'MISSED'}" for target, passed in met.items()), sep="\n")

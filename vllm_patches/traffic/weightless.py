@@ -108,7 +108,8 @@ def usual_gaps(
     own, total = probe.stretches, max(count_tokens(probe.stretches), 1)
     share = (count_tokens(repair.heads(own)) + min(_REPAIRED_TOKENS, _MOST_REPAIRED * total)) / total
     gaps = [(start, min(end, start + max(round(share * (end - start)), repair.HEAD))) for start, end in own]
-    if long := [one for one in unrepaired if one[1] - one[0] > 2 * repair.USUAL_IN_A_FOLLOW_UP]:
-        start, _ = long[probe.question_start % len(long)]
-        gaps.append((start, start + repair.USUAL_IN_A_FOLLOW_UP))
+    # A follow-up mostly repairs one run in the earlier spans, however short they are.
+    if longest := sorted(unrepaired, key=lambda one: one[0] - one[1])[: len(earlier)]:
+        start, end = longest[probe.question_start % len(longest)]
+        gaps.append((start, min(start + repair.USUAL_IN_A_FOLLOW_UP, end)))
     return union(gaps)
