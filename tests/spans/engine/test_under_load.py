@@ -71,10 +71,11 @@ def test_cold_requests_do_not_get_plain_ones_preempted(configs, traffic, policy)
 
 @pytest.mark.parametrize("policy", ["gap 32", "default"])
 @pytest.mark.parametrize(("spans", "length"), [(2000, 1), (100, 16), (100, 17), (50, 40), (50, 48), (4, 500)])
+@pytest.mark.parametrize("anchor_length", [148, 639])
 def test_a_cold_request_computes_at_most_twice_its_prompt_and_one_anchor(
-    configs, traffic, policy, spans, length
+    configs, traffic, policy, spans, length, anchor_length
 ):
-    assert traffic.cold_cost(configs, policy, spans, length, anchor_length=639) <= 2
+    assert traffic.cold_cost(configs, policy, spans, length, anchor_length) <= 2
 
 
 @pytest.mark.parametrize(("length", "is_stored"), [(47, False), (48, True)])

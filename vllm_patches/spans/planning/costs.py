@@ -18,6 +18,9 @@ MAX_COST = 2
 
 def tokens_saved(stage: Stage) -> int:
     """Against computing it exactly, once its sources are stored. Below 0 where splicing costs more."""
+    if stage.probe.usual_tokens > stage.probe.most_tokens:
+        # Its probe is expected to end in exact computation.
+        return -stage.num_repeated_tokens
     return count_tokens(stage.probe.candidates) - stage.probe.usual_tokens - stage.num_repeated_tokens
 
 
