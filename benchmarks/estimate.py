@@ -74,7 +74,7 @@ def without_markers(body: Body) -> Body:
 
 
 def real_conversations(squad: Path, seed: int) -> Iterator[Example]:
-    """Ten, about 6 of 12 paragraphs. Each of the four turns asks about another."""
+    """Ten conversations, each with 6 of the same 12 paragraphs. Its four turns ask about different ones."""
     rng, articles = random.Random(seed), json.loads(squad.read_bytes())["data"]
     corpus = rng.sample([paragraph for article in articles for paragraph in article["paragraphs"]], 12)
     for shown in (rng.sample(corpus, 6) for _ in range(10)):

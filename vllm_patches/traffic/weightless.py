@@ -109,6 +109,7 @@ def usual_gaps(
     share = (count_tokens(repair.heads(own)) + min(_REPAIRED_TOKENS, _MOST_REPAIRED * total)) / total
     gaps = [(start, min(end, start + max(round(share * (end - start)), repair.HEAD))) for start, end in own]
     # A follow-up mostly repairs one run in the earlier spans, however short they are.
+    # It is put in one of the longest stretches that are left, and each turn picks by its position.
     if longest := sorted(unrepaired, key=lambda one: one[0] - one[1])[: len(earlier)]:
         start, end = longest[probe.question_start % len(longest)]
         gaps.append((start, min(start + repair.USUAL_IN_A_FOLLOW_UP, end)))
