@@ -28,6 +28,10 @@ def listed(server):
     return {(span["name"] or "").split("/")[-1]: span for span in call(server, "GET")["data"]}
 
 
+def on_disk(server):
+    return [span["id"] for span in call(server, "GET")["data"] if "disk" in span["place"]]
+
+
 def chat(server, lead, document, headers=USER, **marker):
     content = [{"type": "text", "text": document, **marker}, {"type": "text", "text": "Which?"}]
     body = {"messages": [{"role": "system", "content": lead}, {"role": "user", "content": content}]}
@@ -112,13 +116,15 @@ def test_replicas_follow_each_others_pins_and_removals(servers, folder):
     assert span["id"] not in [each["id"] for each in call(other, "GET")["data"]]
     assert eventually(lambda: len(span_files(folder)) == num_files)
     assert cached_tokens(other, "Marked.", document, cache_span=True) < 16
+    # That stores it again, and its files are written after the response.
+    assert eventually(lambda: span["id"] in on_disk(other))
 
 
 def test_a_document_that_this_engine_has_never_seen_is_removed_from_the_folder(servers, folder):
     _, before, _, server, _ = servers
-    num_files = len(span_files(folder))
+    files = set(span_files(folder))
     assert call(server, "DELETE", f"/{before['']['id']}")["removed_from"] == ["disk"]
-    assert num_files - len(span_files(folder)) >= before[""]["tokens"] // 16
+    assert len(files - set(span_files(folder))) >= before[""]["tokens"] // 16
 
 
 def test_nothing_is_said_to_be_on_disk_once_the_folder_has_been_emptied(servers, folder):
