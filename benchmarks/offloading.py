@@ -38,7 +38,8 @@ def first_token(server: Server, case: Case, **extra: int) -> float:
 
 def counts(server: Server) -> list[float]:
     by_tier = [server.metric("span_cache_tier_hits_total", tier=tier) for tier in ("gpu", "ram")]
-    return [*by_tier, server.metric("span_cache_misses_total")]
+    names = ("misses", "recomputed_tokens", "fallbacks")
+    return [*by_tier, *(server.metric(f"span_cache_{name}_total") for name in names)]
 
 
 def main() -> int:
@@ -83,12 +84,13 @@ def main() -> int:
                 seconds.append(first_token(server, Case(tokens, [])))
     stock, is_met = statistics.median(seconds[1:]), True
     print(f"  {'stock':20}{stock:8.3f} s to the first token (median)")
-    for name, (median, (in_pool, in_ram, missed)) in results.items():
+    for name, (median, (in_pool, in_ram, missed, recomputed, exact)) in results.items():
         hit_rate = (in_pool + in_ram) / (DOCUMENTS_PER_PROMPT * arguments.requests)
         is_met &= hit_rate >= MIN_HIT_RATE and stock / median >= MIN_SPEEDUP
         print(
             f"  {name:20}{median:8.3f} s {stock / median:6.2f}x, {hit_rate:.1%} of spans hit: "
-            f"{in_pool:.0f} in the pool, {in_ram:.0f} in RAM, {missed:.0f} missed"
+            f"{in_pool:.0f} in the pool, {in_ram:.0f} in RAM, {missed:.0f} missed; "
+            f"{recomputed / arguments.requests:.0f} tokens recomputed in each, and {exact:.0f} ran exactly"
         )
     print(f"targets {MIN_HIT_RATE:.0%} and {MIN_SPEEDUP}x: {'met' if is_met else 'MISSED'}")
     return 0 if is_met else 1

@@ -18,7 +18,7 @@ from benchmarks.trace import latency, scores, workloads
 from benchmarks.trace.prompts import Part, Sent, Template, made_up, read_trace
 from benchmarks.trace.replay import Replay
 from vllm_patches.bench.engine import Engine, prepare_environment
-from vllm_patches.traffic.simulation import MODES
+from vllm_patches.traffic.simulation import MARKED, MODES
 
 PARTS = ("retrieval", "conversations", "agents", "latency")
 GRANITE = "ibm-granite/granite-4.0-350m"
@@ -46,9 +46,10 @@ def retrieval(
             f"(stock {stock})",
             flush=True,
         )
-        yield from (
-            f"the trace, {mode}" for mode in gains if pool == "roomy" and gains[mode] < LEAST_GAIN[mode]
-        )
+        if pool == "roomy":
+            unrepaired = sum(replay.computed(MARKED, sent, ROOMY, gap_length=0))
+            print(f"  {'':11} marked {stock / unrepaired:.2f} without probes and repairs", flush=True)
+            yield from (f"the trace, {mode}" for mode in gains if gains[mode] < LEAST_GAIN[mode])
 
 
 def conversations(replay: Replay, template: Template, seed: int) -> Iterator[str]:

@@ -22,10 +22,13 @@ class Replay:
         self._config = weightless.configure(model, {"max_model_len": MAX_MODEL_LEN})
 
     def computed(
-        self, mode: str, requests: Iterable[Sent], pool_tokens: int, ram_bytes: int = 0
+        self, mode: str, requests: Iterable[Sent], pool_tokens: int, ram_bytes: int = 0, **xargs: int
     ) -> list[int]:
-        """The tokens that each computed before its answer began, from an empty cache."""
-        send = functools.partial(_send, mode, requests)
+        """The tokens that each computed before its answer began, from an empty cache.
+
+        `xargs` go with each request's markers.
+        """
+        send = functools.partial(_send, mode, requests, xargs)
         if not ram_bytes:
             return send(weightless.simulate(self._config, mode, pool_tokens, self._scores))
         env = {
@@ -43,11 +46,11 @@ class Replay:
             return send(Simulation(core.scheduler, core.request_block_hasher, self._scores))
 
 
-def _send(mode: str, requests: Iterable[Sent], to: Simulation) -> list[int]:
+def _send(mode: str, requests: Iterable[Sent], xargs: dict[str, int], to: Simulation) -> list[int]:
     return [
         to.send(
             simulation.Sent(
-                case.tokens, case.markers if mode == MARKED and case.spans else None, None, answer
+                case.tokens, case.markers | xargs if mode == MARKED and case.spans else None, None, answer
             )
         )
         for case, answer in requests
