@@ -28,7 +28,7 @@ def listed(server):
     return {(span["name"] or "").split("/")[-1]: span for span in call(server, "GET")["data"]}
 
 
-def on_disk(server):
+def ids_on_disk(server):
     return [span["id"] for span in call(server, "GET")["data"] if "disk" in span["place"]]
 
 
@@ -117,7 +117,7 @@ def test_replicas_follow_each_others_pins_and_removals(servers, folder):
     assert eventually(lambda: len(span_files(folder)) == num_files)
     assert cached_tokens(other, "Marked.", document, cache_span=True) < 16
     # That stores it again, and its files are written after the response.
-    assert eventually(lambda: span["id"] in on_disk(other))
+    assert eventually(lambda: span["id"] in ids_on_disk(other))
 
 
 def test_a_document_that_this_engine_has_never_seen_is_removed_from_the_folder(servers, folder):
